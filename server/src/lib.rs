@@ -1,0 +1,16 @@
+//! A Ringwake node. Its control thread runs the controller quorum, heartbeats and the listeners; its shards, one
+//! thread each, own the partitions and the connections.
+
+mod api;
+pub mod config;
+mod connection;
+mod listeners;
+mod membership;
+mod metrics;
+mod node;
+mod replication;
+mod shard;
+
+pub use config::Config;
+pub use metrics::{Metrics, ShardMetrics};
+pub use node::{NodeError, run};

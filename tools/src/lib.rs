@@ -1,0 +1,7 @@
+//! The `ringwake` command.
+
+pub mod bench;
+pub mod dev;
+pub mod local_cluster;
+pub mod serve;
+mod signals;

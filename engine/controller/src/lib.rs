@@ -1,0 +1,20 @@
+//! Cluster metadata on Raft: which brokers there are, where replicas lie, and who leads.
+//!
+//! [`decide`] holds the rules, as plain functions from an [`Image`] and a request to [`Record`]s. [`Voter`] runs
+//! them on the quorum's leader, and [`ControllerClient`] is how a broker reaches that.
+
+mod active;
+mod client;
+pub mod decide;
+mod image;
+pub mod peer;
+pub mod protocol;
+mod raft;
+mod sessions;
+mod settings;
+mod voter;
+
+pub use client::ControllerClient;
+pub use image::{Broker, Defaults, Image, Partition, Record, Standing, Topic};
+pub use settings::TopicSettings;
+pub use voter::{Voter, VoterConfig, serve_connection};

@@ -1,0 +1,63 @@
+//! Storage: each partition's segments and indexes, each shard's journal and commit rounds, and recovery.
+//!
+//! `docs/storage.md` describes the files and why they are safe.
+
+mod cache;
+mod checkpoint;
+mod directory;
+mod frame;
+mod inspect;
+mod journal;
+mod log;
+pub mod note;
+mod reader;
+mod recovery;
+mod segment;
+mod store;
+mod writer;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub use checkpoint::StoredLog;
+pub use directory::{CleanStop, DataDirectory, Identity};
+pub use inspect::inspect;
+pub use journal::JournalFile;
+pub use log::Log;
+pub use reader::ReadError;
+pub use recovery::{Recovered, recover};
+pub use store::{Notice, Store};
+
+/// A disk operation that failed, or a file that cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {cause}", path.display())]
+pub struct StorageError {
+    pub path: PathBuf,
+    pub cause: io::Error,
+}
+
+impl StorageError {
+    pub fn new(path: &Path, cause: impl Into<String>) -> Self {
+        Self { path: path.to_owned(), cause: io::Error::new(io::ErrorKind::InvalidData, cause.into()) }
+    }
+
+    /// Whether the operation may be tried again: it failed for lack of something, before it wrote what matters.
+    pub fn is_shortage(&self) -> bool {
+        const TOO_MANY_OPEN_FILES: [Option<i32>; 2] = [Some(23), Some(24)];
+        matches!(self.cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+            || TOO_MANY_OPEN_FILES.contains(&self.cause.raw_os_error())
+    }
+}
+
+pub type Result<T, E = StorageError> = std::result::Result<T, E>;
+
+/// Names the file that an I/O error is about.
+pub trait AtPath<T> {
+    fn at(self, path: &Path) -> Result<T>;
+}
+
+impl<T> AtPath<T> for io::Result<T> {
+    fn at(self, path: &Path) -> Result<T> {
+        self.map_err(|cause| StorageError { path: path.to_owned(), cause })
+    }
+}

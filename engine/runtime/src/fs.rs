@@ -120,8 +120,3 @@ pub async fn list(directory: &Path) -> io::Result<Vec<String>> {
 pub async fn sync_directory(directory: &Path) -> io::Result<()> {
     platform::current().sync_directory(directory.to_owned()).await
 }
-
-/// The space that an ordinary user can still fill on the file system that holds `path`.
-pub fn free_bytes(path: &Path) -> io::Result<u64> {
-    platform::current().free_bytes(path)
-}

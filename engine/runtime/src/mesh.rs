@@ -130,9 +130,10 @@ impl<S: 'static> Mesh<S> {
         Answer { mesh: self.clone(), call, value: PhantomData }
     }
 
-    /// Runs the messages that arrive against `state`, for as long as the task lives.
-    pub fn serve(self: &Rc<Self>, state: Rc<S>) -> Task {
-        assert!(self.state.set(Rc::downgrade(&state)).is_ok(), "a mesh is served once");
+    /// Runs the messages that arrive against `state`, for as long as the task lives. A member with no state can
+    /// only make calls.
+    pub fn serve(self: &Rc<Self>, state: Option<Rc<S>>) -> Task {
+        assert!(self.state.set(state.as_ref().map(Rc::downgrade).unwrap_or_default()).is_ok(), "a mesh is served once");
         let mesh = self.clone();
         spawn(async move {
             let _state = state;

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
@@ -30,7 +30,6 @@ pub trait Platform {
     fn change_names(&self, change: NameChange) -> Pending<()>;
     fn list(&self, directory: PathBuf) -> Pending<Vec<String>>;
     fn sync_directory(&self, directory: PathBuf) -> Pending<()>;
-    fn free_bytes(&self, path: &Path) -> io::Result<u64>;
 }
 
 #[derive(Debug)]

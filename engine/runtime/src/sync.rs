@@ -46,6 +46,15 @@ pub async fn race<T>(first: impl Future<Output = T>, second: impl Future<Output 
     }
 }
 
+/// Runs a closure when dropped, as when its task is cancelled.
+pub struct OnDrop<F: FnMut()>(pub F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        (self.0)();
+    }
+}
+
 /// A limited amount, such as bytes of memory. Whoever finds any left may take what it needs, so the limit is passed
 /// by one charge at most and a large charge cannot starve.
 pub struct Budget {
@@ -65,6 +74,10 @@ impl Budget {
 
     pub async fn wait_for_room(&self) {
         self.released.wait_until(|| self.available() > 0).await;
+    }
+
+    pub async fn wait_until_unused(&self) {
+        self.released.wait_until(|| self.used.get() == 0).await;
     }
 
     pub async fn acquire(self: &Rc<Self>, amount: usize) -> Charge {

@@ -1,5 +1,6 @@
 //! A simulated drive: how long I/O takes and how it fails.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
@@ -36,7 +37,7 @@ pub struct Drive {
 }
 
 impl Drive {
-    pub fn free_bytes(&self) -> u64 {
+    fn free_bytes(&self) -> u64 {
         let used = || self.disk.files().iter().map(|(_, bytes)| bytes.len() as u64).sum();
         self.capacity.map_or(u64::MAX, |capacity| capacity.saturating_sub(used()))
     }
@@ -100,15 +101,26 @@ pub fn operate<T>(step: impl FnOnce(&mut Drive) -> io::Result<T> + 'static) -> P
     .boxed_local()
 }
 
-struct File(Inode);
+struct File {
+    inode: Inode,
+    locked_on: Cell<Option<Machine>>,
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        if let Some(machine) = self.locked_on.get() {
+            machine.state(|state| state.drive.locks.remove(&self.inode));
+        }
+    }
+}
 
 pub fn open(path: PathBuf, mode: OpenMode) -> Pending<Box<dyn platform::File>> {
-    operate(move |drive| Ok(Box::new(File(drive.disk.open(&path, mode)?)) as _))
+    operate(move |drive| Ok(Box::new(File { inode: drive.disk.open(&path, mode)?, locked_on: Cell::new(None) }) as _))
 }
 
 impl platform::File for File {
     fn read_at(&self, position: u64, mut buffer: BytesMut, length: usize) -> Pending<BytesMut> {
-        let inode = self.0;
+        let inode = self.inode;
         operate(move |drive| {
             let rest = drive.disk.contents(inode).bytes.get(position as usize..).unwrap_or_default();
             buffer.extend_from_slice(&rest[..length.min(rest.len())]);
@@ -117,7 +129,7 @@ impl platform::File for File {
     }
 
     fn write_durably(&self, position: u64, parts: Vec<Bytes>) -> Pending<usize> {
-        let (inode, start, mut bytes) = (self.0, position as usize, parts.concat());
+        let (inode, start, mut bytes) = (self.inode, position as usize, parts.concat());
         world(|world| world.note_bytes(&bytes));
         async move {
             let cached = operate(move |drive| {
@@ -143,12 +155,12 @@ impl platform::File for File {
     }
 
     fn allocate(&self, position: u64, length: u64) -> Pending<()> {
-        let inode = self.0;
+        let inode = self.inode;
         operate(move |drive| drive.grow(inode, position + length))
     }
 
     fn set_length(&self, length: u64) -> Pending<()> {
-        let inode = self.0;
+        let inode = self.inode;
         operate(move |drive| {
             drive.disk.contents(inode).set_length(length as usize);
             Ok(())
@@ -156,19 +168,22 @@ impl platform::File for File {
     }
 
     fn length(&self) -> io::Result<u64> {
-        Ok(Machine::current().disk(|disk| disk.contents(self.0).bytes.len() as u64))
+        Ok(Machine::current().disk(|disk| disk.contents(self.inode).bytes.len() as u64))
     }
 
     fn sync(&self) -> Pending<()> {
-        let inode = self.0;
+        let inode = self.inode;
         operate(move |drive| {
             drive.disk.contents(inode).flush(0..usize::MAX);
             Ok(())
         })
     }
 
-    /// The lock lasts until the process ends.
     fn try_lock(&self) -> io::Result<bool> {
-        Ok(Machine::current().state(|state| state.drive.locks.insert(self.0)))
+        let machine = Machine::current();
+        if machine.state(|state| state.drive.locks.insert(self.inode)) {
+            self.locked_on.set(Some(machine));
+        }
+        Ok(self.locked_on.get().is_some())
     }
 }

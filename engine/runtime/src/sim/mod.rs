@@ -8,7 +8,7 @@ mod net;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -146,7 +146,8 @@ impl Machine {
     pub fn new(host: &str) -> Self {
         world(|world| {
             let drive = fs::Drive::default();
-            let state = MachineState { host: host.into(), process: None, powered: true, paused: None, clock_rate: 1.0, drive };
+            let state =
+                MachineState { host: host.into(), process: None, powered: true, paused: None, clock_rate: 1.0, drive };
             world.machines.push(state);
             Self(world.machines.len() - 1)
         })
@@ -279,10 +280,6 @@ impl Platform for Simulated {
 
     fn sync_directory(&self, directory: PathBuf) -> Pending<()> {
         fs::operate(move |drive| drive.disk.sync_directory(&directory))
-    }
-
-    fn free_bytes(&self, _path: &Path) -> io::Result<u64> {
-        Ok(Machine::current().state(|state| state.drive.free_bytes()))
     }
 }
 

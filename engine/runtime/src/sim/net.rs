@@ -161,7 +161,8 @@ pub async fn connect(address: Address) -> io::Result<Box<dyn platform::Socket>> 
     let remote = Machine(remote.ok_or(ErrorKind::HostUnreachable)?);
     sleep_to(elapsed() + world(|world| world.latency(2 * TYPICAL_LATENCY_US))).await;
     let port = address.port;
-    wait_for_network(|world| (world.reaches(local, remote, port) && world.reaches(remote, local, port)).then_some(())).await;
+    wait_for_network(|world| (world.reaches(local, remote, port) && world.reaches(remote, local, port)).then_some(()))
+        .await;
     world(|world| {
         let network = &mut world.network;
         let id = network.ends_made;
@@ -170,9 +171,12 @@ pub async fn connect(address: Address) -> io::Result<Box<dyn platform::Socket>> 
         };
         backlog.push_back(id + 1);
         let activity = Rc::<Event>::default();
-        for (id, machine, process, remote) in [(id, local, current_group(), remote), (id + 1, remote, *process, local)] {
+        for (id, machine, process, remote) in [(id, local, current_group(), remote), (id + 1, remote, *process, local)]
+        {
             let activity = activity.clone();
-            network.ends.insert(id, End { machine, process, remote, port, arriving: [].into(), arriving_bytes: 0, activity });
+            network
+                .ends
+                .insert(id, End { machine, process, remote, port, arriving: [].into(), arriving_bytes: 0, activity });
         }
         network.ends_made += 2;
         network.changed.notify();
@@ -223,7 +227,8 @@ impl platform::Socket for Socket {
     fn send(&self, parts: Vec<Bytes>) -> Pending<(Vec<Bytes>, usize)> {
         let (id, activity) = (self.0 ^ 1, self.activity());
         async move {
-            let has_room = |world: &mut World| world.network.ends.get(&id).is_none_or(|end| end.arriving_bytes < WINDOW);
+            let has_room =
+                |world: &mut World| world.network.ends.get(&id).is_none_or(|end| end.arriving_bytes < WINDOW);
             activity.wait_until(|| world(has_room)).await;
             let mut bytes = vec![];
             for part in &parts {

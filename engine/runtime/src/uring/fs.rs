@@ -44,7 +44,8 @@ impl platform::File for File {
     fn read_at(&self, position: u64, mut buffer: BytesMut, length: usize) -> Pending<BytesMut> {
         let room = &mut buffer.spare_capacity_mut()[..length];
         let length = u32::try_from(length).expect("a read is smaller than 4 GiB");
-        let entry = opcode::Read::new(self.fd(), room.as_mut_ptr().cast(), length).offset(position).ioprio(READ_PRIORITY);
+        let entry =
+            opcode::Read::new(self.fd(), room.as_mut_ptr().cast(), length).offset(position).ioprio(READ_PRIORITY);
         // SAFETY: the operation owns the file and the buffer, whose bytes are on the heap.
         let operation = unsafe { ring::submit(entry.build(), (self.0.clone(), buffer)) };
         async move {

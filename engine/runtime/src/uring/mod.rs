@@ -7,7 +7,7 @@ mod ring;
 use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant, SystemTime};
@@ -120,16 +120,13 @@ impl Platform for Linux {
     }
 
     fn list(&self, directory: PathBuf) -> Pending<Vec<String>> {
-        unblock(move || std::fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name().display().to_string())).collect())
+        unblock(move || {
+            std::fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name().display().to_string())).collect()
+        })
     }
 
     fn sync_directory(&self, directory: PathBuf) -> Pending<()> {
         unblock(move || std::fs::File::open(directory)?.sync_all())
-    }
-
-    fn free_bytes(&self, path: &Path) -> io::Result<u64> {
-        let statistics = rustix::fs::statvfs(path)?;
-        Ok(statistics.f_bavail * statistics.f_frsize)
     }
 }
 

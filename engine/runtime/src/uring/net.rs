@@ -80,7 +80,8 @@ impl platform::Listener for Tcp {
                     accepted => return Self::connected(Arc::new(accepted?.0)),
                 }
                 // SAFETY: the operation owns the socket.
-                unsafe { ring::submit(opcode::PollAdd::new(fd, libc::POLLIN as u32).build(), listener.clone()) }.await?;
+                unsafe { ring::submit(opcode::PollAdd::new(fd, libc::POLLIN as u32).build(), listener.clone()) }
+                    .await?;
             }
         }
         .boxed_local()

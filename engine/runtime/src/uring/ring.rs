@@ -67,7 +67,8 @@ fn explain(error: io::Error) -> io::Error {
 
 impl Drop for Installed {
     fn drop(&mut self) {
-        let abandoned = |ring: &mut Ring| ring.operations.values().any(|state| matches!(state, State::Abandoned { .. }));
+        let abandoned =
+            |ring: &mut Ring| ring.operations.values().any(|state| matches!(state, State::Abandoned { .. }));
         while with_ring(abandoned) {
             if turn(None).is_err() {
                 // The kernel may still write to the buffers, so they must never be freed.
@@ -91,7 +92,8 @@ impl Ring {
         let queued = self.ring.submission().len() as u32;
         let wait = if self.overflow.is_empty() { wait } else { Some(Duration::ZERO) };
         let limit = wait.filter(|wait| !wait.is_zero()).map(types::Timespec::from);
-        let arguments = limit.as_ref().map_or(types::SubmitArgs::new(), |limit| types::SubmitArgs::new().timespec(limit));
+        let arguments =
+            limit.as_ref().map_or(types::SubmitArgs::new(), |limit| types::SubmitArgs::new().timespec(limit));
         let flags = (EnterFlags::GETEVENTS | EnterFlags::EXT_ARG).bits();
         // SAFETY: with EXT_ARG the kernel expects exactly this argument, and it outlives the call.
         unsafe { self.ring.submitter().enter(queued, u32::from(wait != Some(Duration::ZERO)), flags, Some(&arguments)) }

@@ -1,0 +1,266 @@
+//! A pipelining producer for one topic. It retries for as long as an error is retriable, and follows leaders.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use ringwake_runtime::sync::{Event, Queue, race};
+use ringwake_runtime::{Task, now, sleep, spawn, timeout};
+use ringwake_wire::batch::{BatchBuilder, Sequence};
+use ringwake_wire::client::{ClientError, Cluster, Connection};
+use ringwake_wire::codec::topic_name;
+use ringwake_wire::{Epoch, NodeId, Offset, Refusal};
+use serde::Serialize;
+
+use crate::router::{BACKOFF, Router};
+
+/// Requests in flight on a connection, as in Kafka's own producer.
+pub const MAX_IN_FLIGHT: usize = 5;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const STUCK_AFTER: Duration = Duration::from_millis(500);
+const INIT_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Acks {
+    #[serde(rename = "0")]
+    None = 0,
+    #[serde(rename = "1")]
+    Leader = 1,
+    #[serde(rename = "all")]
+    All = -1,
+}
+
+impl Acks {
+    /// As in Kafka's own producer, where idempotence needs `acks=all`.
+    pub fn is_idempotent(self) -> bool {
+        self == Self::All
+    }
+}
+
+impl std::fmt::Display for Acks {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if *self == Self::All { f.pad("all") } else { (*self as i16).fmt(f) }
+    }
+}
+
+/// The batch's offset, which is unknown with `acks=0`.
+pub type Outcome = Result<Option<Offset>, Refusal>;
+
+struct Lane<T> {
+    /// Batches with no outcome yet. The first `sent` are in flight to `sent_to`.
+    batches: VecDeque<(Bytes, T)>,
+    sent: usize,
+    sent_to: Option<NodeId>,
+    /// Counts the times it went back to its first batch. Answers to earlier attempts are ignored.
+    attempt: u64,
+    is_backing_off: bool,
+    progress_at: Instant,
+    sequence: Option<Sequence>,
+}
+
+impl<T> Lane<T> {
+    fn rewind(&mut self) {
+        (self.sent, self.attempt) = (0, self.attempt + 1);
+    }
+}
+
+struct Shared<T> {
+    router: Router,
+    acks: Acks,
+    lanes: Vec<RefCell<Lane<T>>>,
+    finished: Event,
+    on_outcome: Box<dyn Fn(usize, T, Outcome)>,
+}
+
+/// The partitions in a request, each with its attempt.
+type Carried = Vec<(usize, u64)>;
+type InFlight = (Rc<Connection>, Carried, LocalBoxFuture<'static, io::Result<ProduceResponse>>);
+
+/// `T` goes with each batch and comes back with its outcome.
+pub struct Producer<T> {
+    shared: Rc<Shared<T>>,
+    _routing: Task,
+}
+
+impl<T: 'static> Producer<T> {
+    pub async fn start(
+        cluster: &Cluster,
+        topic: &str,
+        acks: Acks,
+        on_outcome: impl Fn(usize, T, Outcome) + 'static,
+    ) -> Result<Self, ClientError> {
+        let sequence = match acks.is_idempotent() {
+            true => Some(Cluster::retry(INIT_TIMEOUT, async || cluster.init_producer().await).await?),
+            false => None,
+        };
+        let lane = |_| {
+            let batches = VecDeque::new();
+            RefCell::new(Lane {
+                batches,
+                sent: 0,
+                sent_to: None,
+                attempt: 0,
+                is_backing_off: false,
+                progress_at: now(),
+                sequence,
+            })
+        };
+        let (router, lanes) = (Router::new(cluster, topic), cluster.known_partitions(topic).iter().map(lane).collect());
+        let shared =
+            Rc::new(Shared { router, acks, lanes, finished: Event::default(), on_outcome: Box::new(on_outcome) });
+        let routed = shared.clone();
+        let routing = async move {
+            let is_stuck = |lane: &RefCell<Lane<T>>| {
+                !lane.borrow().batches.is_empty() && now() > lane.borrow().progress_at + STUCK_AFTER
+            };
+            routed.router.run(|| routed.lanes.iter().any(is_stuck), |broker| spawn(routed.clone().serve(broker))).await;
+        };
+        Ok(Self { shared, _routing: spawn(routing) })
+    }
+
+    pub fn send(&self, partition: usize, batch: BatchBuilder, tag: T) {
+        let lane = &mut *self.shared.lanes[partition].borrow_mut();
+        let sequence = lane.sequence;
+        lane.sequence = sequence.map(|sequence| sequence.after(batch.count()));
+        if lane.batches.is_empty() {
+            lane.progress_at = now();
+        }
+        lane.batches.push_back((batch.finish(sequence), tag));
+        self.shared.router.changed.notify();
+    }
+
+    /// How many of the partition's batches wait to be sent.
+    pub fn unsent(&self, partition: usize) -> usize {
+        let lane = self.shared.lanes[partition].borrow();
+        lane.batches.len() - lane.sent
+    }
+
+    /// Tries `condition` again whenever a batch is sent or has its outcome.
+    pub async fn wait_until(&self, condition: impl FnMut() -> bool) {
+        self.shared.finished.wait_until(condition).await;
+    }
+
+    pub async fn flush(&self) {
+        self.wait_until(|| self.shared.lanes.iter().all(|lane| lane.borrow().batches.is_empty())).await;
+    }
+}
+
+impl<T: 'static> Shared<T> {
+    async fn serve(self: Rc<Self>, broker: NodeId) {
+        let (in_flight, count) = (Queue::<InFlight>::default(), Cell::new(0));
+        let send = async {
+            loop {
+                let has_work =
+                    || count.get() < MAX_IN_FLIGHT && (0..self.lanes.len()).any(|index| self.can_send(index, broker));
+                self.router.changed.wait_until(has_work).await;
+                let Ok(connection) = self.router.cluster.connection(broker).await else {
+                    self.router.mark_stale();
+                    sleep(BACKOFF).await;
+                    continue;
+                };
+                let (request, carried) = self.next_request(broker);
+                if carried.is_empty() {
+                    continue;
+                } else if self.acks == Acks::None {
+                    let sent = async { connection.send(&request).and(connection.drained().await) }.await;
+                    carried.into_iter().for_each(|carried| self.conclude(carried, sent.is_ok().then_some(Ok(None))));
+                } else {
+                    count.update(|count| count + 1);
+                    let answer = connection.call(&request).boxed_local();
+                    in_flight.push((connection, carried, answer));
+                }
+            }
+        };
+        let receive = async {
+            loop {
+                let (connection, carried, answer) = in_flight.pop().await;
+                let answer = timeout(REQUEST_TIMEOUT * 2, answer).await.and_then(Result::ok);
+                if answer.is_none() {
+                    connection.abandon("a request timed out");
+                }
+                carried
+                    .into_iter()
+                    .for_each(|carried| self.conclude(carried, self.outcome_in(answer.as_ref(), carried.0)));
+                count.update(|count| count - 1);
+                self.router.changed.notify();
+            }
+        };
+        race(send, receive).await
+    }
+
+    fn can_send(&self, index: usize, broker: NodeId) -> bool {
+        let lane = self.lanes[index].borrow();
+        let sent = if lane.sent_to == Some(broker) { lane.sent } else { 0 };
+        sent < lane.batches.len().min(MAX_IN_FLIGHT)
+            && !lane.is_backing_off
+            && self.router.leader(index) == Some(broker)
+    }
+
+    /// One batch for each partition that has one.
+    fn next_request(&self, broker: NodeId) -> (ProduceRequest, Carried) {
+        let (mut partitions, mut carried) = (vec![], vec![]);
+        for index in (0..self.lanes.len()).filter(|index| self.can_send(*index, broker)) {
+            let mut lane = self.lanes[index].borrow_mut();
+            if lane.sent_to.replace(broker) != Some(broker) {
+                lane.rewind();
+            }
+            let records = lane.batches[lane.sent].0.clone();
+            partitions.push(PartitionProduceData::default().with_index(index as i32).with_records(Some(records)));
+            carried.push((index, lane.attempt));
+            lane.sent += 1;
+        }
+        self.finished.notify();
+        let topic =
+            TopicProduceData::default().with_name(topic_name(&self.router.topic)).with_partition_data(partitions);
+        let request =
+            ProduceRequest::default().with_acks(self.acks as i16).with_timeout_ms(REQUEST_TIMEOUT.as_millis() as i32);
+        (request.with_topic_data(vec![topic]), carried)
+    }
+
+    /// `None` means try again.
+    fn outcome_in(&self, answer: Option<&ProduceResponse>, index: usize) -> Option<Outcome> {
+        let mut partitions = answer?.responses.iter().flat_map(|topic| &topic.partition_responses);
+        let partition = partitions.find(|partition| partition.index == index as i32)?;
+        let (leader, epoch) =
+            (NodeId(*partition.current_leader.leader_id), Epoch(partition.current_leader.leader_epoch));
+        self.router.cluster.learn_leader(&self.router.topic, index as i32, leader, epoch);
+        match Refusal::check(partition.error_code, || partition.error_message.clone().unwrap_or_default().to_string()) {
+            Ok(()) => Some(Ok(Some(Offset(partition.base_offset)))),
+            Err(refusal) => (!refusal.kind().is_retriable()).then_some(Err(refusal)),
+        }
+    }
+
+    fn conclude(self: &Rc<Self>, (index, attempt): (usize, u64), outcome: Option<Outcome>) {
+        let mut lane = self.lanes[index].borrow_mut();
+        if lane.attempt != attempt {
+            return;
+        }
+        let Some(outcome) = outcome else {
+            lane.rewind();
+            self.router.mark_stale();
+            if lane.sent_to == self.router.leader(index) {
+                lane.is_backing_off = true;
+                let shared = self.clone();
+                let resume = async move {
+                    sleep(BACKOFF).await;
+                    shared.lanes[index].borrow_mut().is_backing_off = false;
+                    shared.router.changed.notify();
+                };
+                spawn(resume).detach();
+            }
+            return;
+        };
+        let (_, tag) = lane.batches.pop_front().expect("it was in flight");
+        (lane.sent, lane.progress_at) = (lane.sent - 1, now());
+        drop(lane);
+        (self.on_outcome)(index, tag, outcome);
+        self.finished.notify();
+    }
+}

@@ -1,0 +1,290 @@
+//! The active controller: the quorum's leader, for one term. It takes one decision at a time, each on the image that
+//! all earlier ones made.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use openraft::{ChangeMembers, ReadPolicy};
+use ringwake_runtime::net::Address;
+use ringwake_runtime::sync::{Budget, Event};
+use ringwake_runtime::{now, random_u128, spawn, timeout};
+use ringwake_wire::{BrokerEpoch, NodeId, ProducerId};
+use uuid::Uuid;
+
+use crate::client::{Probe, probe};
+use crate::decide::{self, Registration};
+use crate::protocol::{
+    ChangeIsrs, CreateTopics, Decided, DeleteTopics, Fitness, Heartbeat, JoinQuorum, Registered, Update,
+};
+use crate::raft::{Applied, Proposal, Raft, metrics};
+use crate::sessions::Sessions;
+use crate::{Defaults, Image, Record, Topic};
+
+const TICK: Duration = Duration::from_millis(100);
+/// A tick this late means that the controller itself stood still.
+const OWN_PAUSE: Duration = Duration::from_millis(600);
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(3);
+const PRODUCER_ID_BLOCK: i64 = 1000;
+
+/// Methods give `None` when the caller should ask again, perhaps elsewhere.
+pub struct Active {
+    raft: Raft,
+    applied: Rc<Applied>,
+    turn: Rc<Budget>,
+    sessions: RefCell<Sessions>,
+    session_timeout: Duration,
+    sessions_changed: Event,
+    probing: RefCell<BTreeSet<NodeId>>,
+}
+
+impl Active {
+    /// `predecessor` is the last leader and when it was last heard from.
+    pub async fn take_over(
+        raft: Raft,
+        applied: Rc<Applied>,
+        defaults: Defaults,
+        session_timeout: Duration,
+        predecessor: Option<(NodeId, Instant)>,
+    ) -> Option<Rc<Self>> {
+        raft.ensure_linearizable(ReadPolicy::ReadIndex).await.ok()?;
+        let mut sessions = Sessions::new(session_timeout, now());
+        if let Some((node, heard_at)) = predecessor
+            && let Some(broker) = applied.image().brokers.get(&node)
+        {
+            // One that handed over or lost an election may be well, and needs time to find this controller.
+            sessions.silent_since(node, broker.epoch, heard_at.max(now() - session_timeout / 2));
+        }
+        let (turn, sessions, (sessions_changed, probing)) = (Budget::new(1), sessions.into(), Default::default());
+        let active = Self { raft, applied, turn, sessions, session_timeout, sessions_changed, probing };
+        let founding = |image: &Image| image.cluster.is_none().then(|| Record::Founded(Uuid::from_u128(random_u128())));
+        active
+            .decide(|image| (founding(image).into_iter().chain(decide::set_defaults(image, defaults)).collect(), ()))
+            .await?;
+        Some(Rc::new(active))
+    }
+
+    /// Whether a quorum has lately confirmed that this node still leads.
+    async fn holds_lease(&self) -> bool {
+        timeout(TICK, self.raft.ensure_linearizable(ReadPolicy::LeaseRead)).await.is_some_and(|lease| lease.is_ok())
+    }
+
+    async fn decide<T>(&self, decision: impl FnOnce(&Image) -> (Vec<Record>, T)) -> Option<T> {
+        let _turn = self.turn.acquire(1).await;
+        if !self.holds_lease().await {
+            return None;
+        }
+        let before = self.applied.image();
+        let (records, answer) = decision(&before);
+        if !records.is_empty() {
+            let proposal = Proposal { based_on: before.version, records: Arc::new(records) };
+            let was_applied = timeout(COMMIT_TIMEOUT, self.raft.client_write(proposal.clone())).await?.ok()?.data;
+            was_applied.then(|| report(&before, &proposal.records))?;
+        }
+        Some(answer)
+    }
+
+    /// Fences the brokers that are gone, for as long as this controller is active.
+    pub async fn watch_sessions(self: &Rc<Self>) {
+        loop {
+            let due = || self.sessions.borrow().to_fence(&self.applied.image(), now());
+            for (node, broker) in self.applied.image().brokers.iter().filter(|(_, broker)| !broker.fenced) {
+                if self.sessions.borrow().is_in_doubt(*node, broker.epoch, now()) {
+                    self.check_on(*node);
+                }
+            }
+            let began = now();
+            timeout(TICK, self.sessions_changed.wait_until(|| !due().is_empty())).await;
+            if now() > began + OWN_PAUSE || !self.holds_lease().await {
+                self.sessions.borrow_mut().excuse_all(now());
+                ringwake_runtime::sleep(TICK).await;
+            } else if !due().is_empty()
+                && self.decide(|image| (decide::set_fenced(image, &due(), true), ())).await.is_none()
+            {
+                ringwake_runtime::sleep(TICK).await;
+            }
+        }
+    }
+
+    /// Finds out whether a broker's process is gone, without waiting for its session to time out.
+    pub fn check_on(self: &Rc<Self>, node: NodeId) {
+        let Some(broker) = self.applied.image().brokers.get(&node).filter(|broker| !broker.fenced).cloned() else {
+            return;
+        };
+        if !self.probing.borrow_mut().insert(node) {
+            return;
+        }
+        let active = self.clone();
+        let check = async move {
+            match probe(&broker.peer_address).await {
+                Probe::Answered(status) if status.incarnation == broker.incarnation => {}
+                Probe::Silent => {}
+                Probe::Refused | Probe::Answered(_) => active.session_ended(node, broker.epoch),
+            }
+            active.probing.borrow_mut().remove(&node);
+        };
+        spawn(check).detach();
+    }
+
+    fn session_ended(&self, node: NodeId, epoch: BrokerEpoch) {
+        self.sessions.borrow_mut().ended(node, epoch, now());
+        self.sessions_changed.notify();
+    }
+
+    fn heard_from(&self, node: NodeId, epoch: BrokerEpoch) {
+        self.sessions.borrow_mut().heard(node, epoch, now());
+        self.sessions_changed.notify();
+    }
+
+    pub async fn register(self: &Rc<Self>, registration: &Registration) -> Option<Registered> {
+        let node = registration.node;
+        let early_answer = |image: &Image| {
+            let (cluster, previous) = (image.cluster.expect("founded on taking over"), image.brokers.get(&node));
+            match previous {
+                _ if registration.cluster.is_some_and(|own| own != cluster) => Some(Registered::OtherCluster),
+                Some(same) if same.incarnation == registration.broker.incarnation => {
+                    Some(Registered::Accepted { cluster, epoch: same.epoch })
+                }
+                _ if previous.map(|previous| previous.epoch) != registration.replaces => {
+                    Some(Registered::MustReplace(previous.map(|previous| previous.epoch)))
+                }
+                _ => None,
+            }
+        };
+        let image = self.applied.image();
+        if early_answer(&image).is_none() && image.is_live(node) {
+            self.check_on(node);
+            timeout(self.session_timeout, self.applied.changed.wait_until(|| !self.applied.image().is_live(node)))
+                .await;
+        }
+        let registering = self.decide(|image| match early_answer(image) {
+            Some(answer) => (vec![], answer),
+            None if image.is_live(node) => (vec![], Registered::InUse(image.brokers[&node].peer_address.clone())),
+            None => {
+                let (cluster, epoch) = (image.cluster.expect("founded on taking over"), BrokerEpoch(image.version + 1));
+                self.heard_from(node, epoch);
+                (decide::register(image, registration), Registered::Accepted { cluster, epoch })
+            }
+        });
+        registering.await
+    }
+
+    pub async fn heartbeat(&self, beat: &Heartbeat) -> Option<Update> {
+        let registered = |image: &Image| image.brokers.get(&beat.node).map(|broker| (broker.epoch, broker.fenced));
+        if !self.holds_lease().await {
+            return None;
+        }
+        let image = self.applied.image();
+        if image.cluster != Some(beat.cluster) || registered(&image).is_some_and(|(epoch, _)| epoch > beat.epoch) {
+            return Some(Update::Superseded);
+        } else if image.version < beat.version.max(beat.epoch.0) {
+            return None;
+        }
+        self.heard_from(beat.node, beat.epoch);
+        let fence = beat.fitness != Fitness::Fit;
+        let must_change = |image: &Image| registered(image) == Some((beat.epoch, !fence));
+        if must_change(&image) {
+            tracing::info!("broker {} reports that it is {:?}", beat.node, beat.fitness);
+            let nodes = |image: &Image| Vec::from_iter(must_change(image).then_some(beat.node));
+            self.decide(|image| (decide::set_fenced(image, &nodes(image), fence), ())).await?;
+        }
+        timeout(beat.wait, self.applied.changed.wait_until(|| self.applied.image().version > beat.version)).await;
+        Some(self.applied.update_since(beat.version))
+    }
+
+    pub async fn change_isrs(&self, request: &ChangeIsrs) -> Option<()> {
+        self.decide(|image| (decide::change_isrs(image, request.leader, &request.proposals), ())).await
+    }
+
+    pub async fn create_topics(&self, request: &CreateTopics) -> Option<Decided<Arc<Topic>>> {
+        let membership = metrics(&self.raft).membership_config;
+        let expected = membership.nodes().filter(|(_, voter)| voter.is_broker).map(|(id, _)| id.node).collect();
+        let deciding = self.decide(|image| {
+            let (records, outcomes) = decide::create_topics(image, &expected, &request.topics);
+            (if request.validate_only { vec![] } else { records }, outcomes)
+        });
+        Some(Decided { outcomes: deciding.await?, version: self.applied.image().version })
+    }
+
+    pub async fn delete_topics(&self, request: &DeleteTopics) -> Option<Decided<(ringwake_wire::TopicId, String)>> {
+        let deciding = self.decide(|image| {
+            let outcomes: Vec<_> =
+                request.0.iter().map(|(name, id)| decide::delete_topic(image, name.as_deref(), *id)).collect();
+            let ids: BTreeSet<_> = outcomes.iter().flatten().map(|(id, _)| *id).collect();
+            (ids.into_iter().map(Record::TopicDeleted).collect(), outcomes)
+        });
+        Some(Decided { outcomes: deciding.await?, version: self.applied.image().version })
+    }
+
+    pub async fn allocate_producer_ids(&self) -> Option<Range<ProducerId>> {
+        let deciding = self.decide(|image| {
+            let block = image.next_producer_id..ProducerId(image.next_producer_id.0 + PRODUCER_ID_BLOCK);
+            (vec![Record::NextProducerId(block.end)], block)
+        });
+        deciding.await
+    }
+
+    /// The newcomer learns the log first, and votes only once the quorum has put it in its old self's place.
+    pub async fn join_quorum(&self, JoinQuorum(id, info): &JoinQuorum) -> Option<Result<(), String>> {
+        let membership = metrics(&self.raft).membership_config;
+        let voters: BTreeSet<_> = membership.get_joint_config().last()?.clone();
+        if !voters.iter().any(|voter| voter.node == id.node) {
+            let nodes: Vec<_> = voters.iter().map(|voter| voter.node).collect();
+            return Some(Err(format!(
+                "the cluster was founded with the voters {nodes:?}, and node {} is none of them",
+                id.node
+            )));
+        } else if !is_there(&info.address, *id).await {
+            return None;
+        }
+        let joining = async {
+            self.raft.add_learner(*id, info.clone(), true).await.ok()?;
+            let voters = voters.into_iter().filter(|voter| voter.node != id.node).chain([*id]).collect();
+            self.raft.change_membership(ChangeMembers::ReplaceAllVoters(voters), false).await.ok()
+        };
+        timeout(COMMIT_TIMEOUT, joining).await??;
+        tracing::info!("voter {} has rejoined the quorum with a new disk", id.node);
+        Some(Ok(()))
+    }
+}
+
+async fn is_there(address: &Address, id: crate::raft::VoterId) -> bool {
+    matches!(probe(address).await, Probe::Answered(status) if status.voter.as_ref().is_some_and(|voter| voter.id == id))
+}
+
+/// Logs a committed decision.
+fn report(before: &Image, records: &[Record]) {
+    const LISTED_PARTITIONS: usize = 20;
+    let mut listed = 0;
+    for record in records {
+        match record {
+            Record::Broker(node, broker) if broker.fenced => tracing::info!("broker {node} is fenced"),
+            Record::Broker(node, _) => tracing::info!("broker {node} is in service"),
+            Record::Topic(topic) => {
+                tracing::info!("created topic {} with {} partitions", topic.name, topic.partitions.len())
+            }
+            Record::TopicDeleted(id) => tracing::info!("deleted topic {}", before.topics[id].name),
+            Record::Partition(id, after) => {
+                let (topic, was) = before.partition(*id).expect("decided on this image");
+                let (name, index, epoch, isr) = (&topic.name, id.index, after.epoch, &after.isr);
+                match after.leader {
+                    Some(leader) if after.last_unclean_epoch != was.last_unclean_epoch => tracing::warn!(
+                        event = "unclean_election",
+                        "{name}-{index}: {leader} leads by unclean election, and committed records may be lost"
+                    ),
+                    _ if epoch == was.epoch || listed == LISTED_PARTITIONS => continue,
+                    Some(leader) => tracing::info!(
+                        event = "election",
+                        "{name}-{index}: {leader} leads in epoch {epoch}, ISR {isr:?}"
+                    ),
+                    None => tracing::warn!("{name}-{index}: offline until one of {:?} can lead", after.eligible.keys()),
+                }
+                listed = LISTED_PARTITIONS.min(listed + 1);
+            }
+            Record::Founded(_) | Record::Defaults(_) | Record::NextProducerId(_) => {}
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Brokers coming and going.
+
+use std::collections::BTreeMap;
+
+use ringwake_wire::{BrokerEpoch, LogEnd, NodeId, PartitionId};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::election::settle_all;
+use crate::{Broker, Defaults, Image, Record, Standing};
+
+/// What a broker says of itself when it starts.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Registration {
+    pub node: NodeId,
+    pub cluster: Option<Uuid>,
+    pub broker: Broker,
+    /// The registration that this one follows. A request that was held up cannot undo a later one.
+    pub replaces: Option<BrokerEpoch>,
+    /// The run that last stopped cleanly, and the logs that are not as it left them.
+    pub clean_stop: Option<(BrokerEpoch, Vec<PartitionId>)>,
+    pub logs: BTreeMap<PartitionId, LogEnd>,
+}
+
+/// `first`, and what follows from it for the partitions.
+fn with_consequences(
+    image: &Image,
+    first: Vec<Record>,
+    adjust: impl FnMut(PartitionId, &mut crate::Partition),
+) -> Vec<Record> {
+    let mut after = image.clone();
+    first.iter().for_each(|record| after.apply_record(record));
+    [first, settle_all(&after, adjust)].concat()
+}
+
+/// Starts a broker's new run. Its last one must have been fenced, so it leads nothing in an old epoch.
+pub fn register(image: &Image, registration: &Registration) -> Vec<Record> {
+    let Registration { node, broker, logs, .. } = registration;
+    let previous = image.brokers.get(node);
+    assert!(previous.is_none_or(|previous| previous.fenced));
+    let new_disk = previous.is_some_and(|previous| previous.directory != broker.directory);
+    let clean_stop = registration.clean_stop.as_ref().filter(|(epoch, _)| previous.is_some_and(|p| p.epoch == *epoch));
+    let broker = Broker { epoch: BrokerEpoch(image.version + 1), fenced: false, ..broker.clone() };
+    with_consequences(image, vec![Record::Broker(*node, broker)], |id, partition| {
+        let Some(standing) = partition.eligible.get_mut(node) else { return };
+        let altered = clean_stop.map(|(_, altered)| altered.contains(&id));
+        *standing = match (logs.get(&id).copied().unwrap_or(LogEnd::EMPTY), *standing) {
+            (_, Standing::Trusted) if altered == Some(false) => Standing::Trusted,
+            (LogEnd::EMPTY, before) if new_disk || altered == Some(true) || before == Standing::Lost => Standing::Lost,
+            (end, _) => Standing::Reported(end),
+        };
+    })
+}
+
+/// Brokers that fail together are fenced together, so that all of them stay eligible.
+pub fn set_fenced(image: &Image, nodes: &[NodeId], fenced: bool) -> Vec<Record> {
+    let changing = image.brokers.iter().filter(|(node, broker)| nodes.contains(node) && broker.fenced != fenced);
+    let records: Vec<_> =
+        changing.map(|(node, broker)| Record::Broker(*node, Broker { fenced, ..broker.clone() })).collect();
+    if records.is_empty() { records } else { with_consequences(image, records, |_, _| {}) }
+}
+
+pub fn set_defaults(image: &Image, defaults: Defaults) -> Vec<Record> {
+    if image.defaults == defaults {
+        vec![]
+    } else {
+        with_consequences(image, vec![Record::Defaults(defaults)], |_, _| {})
+    }
+}

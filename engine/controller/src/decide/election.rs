@@ -1,0 +1,71 @@
+//! Who is in sync, who stays eligible, and who leads.
+
+use ringwake_wire::{Epoch, NodeId, PartitionId};
+
+use crate::{Image, Partition, Record, Standing, Topic};
+
+/// Brings every partition into line with `image`, after `adjust` has had its say.
+pub fn settle_all(image: &Image, mut adjust: impl FnMut(PartitionId, &mut Partition)) -> Vec<Record> {
+    let changed = image.partitions().filter_map(|(id, topic, before)| {
+        let mut after = before.clone();
+        adjust(id, &mut after);
+        settle(image, topic, &mut after, |_| true);
+        (after != *before).then(|| Record::Partition(id, Partition { version: before.version + 1, ..after }))
+    });
+    changed.collect()
+}
+
+/// Takes fenced brokers, and those that do not `stay`, out of the ISR, and elects a leader if there is none.
+pub fn settle(image: &Image, topic: &Topic, partition: &mut Partition, stays: impl Fn(NodeId) -> bool) {
+    let min_isr = image.min_isr(topic, partition);
+    for dropped in partition.isr.extract_if(.., |node| !image.is_live(*node) || !stays(*node)) {
+        partition.eligible.insert(dropped, Standing::Trusted);
+    }
+    if partition.leader.is_none_or(|leader| !partition.isr.contains(&leader)) {
+        let in_sync = partition.replicas.iter().copied().find(|node| partition.isr.contains(node));
+        let clean = in_sync.or_else(|| safe_candidate(image, partition, min_isr));
+        let unclean_allowed = topic.settings.unclean_election.unwrap_or(image.defaults.unclean_election);
+        let leader = clean.or_else(|| best_live(image, partition).filter(|_| unclean_allowed));
+        set_leader(partition, leader);
+        if leader != clean {
+            partition.last_unclean_epoch = partition.epoch;
+            partition.eligible.clear();
+        }
+        partition.isr.extend(leader.filter(|_| in_sync.is_none()));
+    }
+    // At its minimum the ISR commits again, and whoever is outside falls behind.
+    let committing = partition.isr.len() >= min_isr;
+    partition.eligible.retain(|node, _| !committing && !partition.isr.contains(node));
+}
+
+pub fn set_leader(partition: &mut Partition, leader: Option<NodeId>) {
+    if partition.leader != leader {
+        (partition.leader, partition.epoch) = (leader, Epoch(partition.epoch.0 + 1));
+    }
+}
+
+/// An eligible replica that is sure to hold every committed record.
+///
+/// One that crashed may have lost its log's end without knowing. Fewer than `min_isr` disks may be lost, so of that
+/// many reports one is whole, and the highest holds at least as much.
+fn safe_candidate(image: &Image, partition: &Partition, min_isr: usize) -> Option<NodeId> {
+    let best = best_live(image, partition)?;
+    let reports = || partition.eligible.values().filter(|standing| **standing != Standing::Trusted);
+    let is_safe = match partition.eligible.get(&best)? {
+        Standing::Trusted => true,
+        Standing::Lost => false,
+        report @ Standing::Reported(_) => {
+            reports().filter(|other| *other <= report).count() >= min_isr.min(partition.eligible.len())
+        }
+    };
+    is_safe.then_some(best)
+}
+
+/// The live replica with the best standing; of equals, the most preferred. Any log beats a lost one.
+fn best_live(image: &Image, partition: &Partition) -> Option<NodeId> {
+    let live = partition.replicas.iter().rev().copied().filter(|node| image.is_live(*node));
+    live.max_by_key(|node| {
+        let standing = partition.eligible.get(node).copied();
+        (standing != Some(Standing::Lost), standing)
+    })
+}

@@ -1,0 +1,11 @@
+//! The controller's rules: plain functions from an image and a request to the records that answer it.
+
+mod brokers;
+mod election;
+mod isr;
+mod placement;
+mod topics;
+
+pub use brokers::{Registration, register, set_defaults, set_fenced};
+pub use isr::change_isrs;
+pub use topics::{Layout, NewTopic, check_topic_name, create_topics, delete_topic};

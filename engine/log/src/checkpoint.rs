@@ -1,0 +1,92 @@
+//! A partition's checkpoint: the segments that make up its log, and all that is known of the log up to a point, so
+//! that recovery reads only what was written since.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use ringwake_replica::History;
+use ringwake_runtime::random;
+use ringwake_wire::{LogEnd, Offset, PartitionId};
+use serde::{Deserialize, Serialize};
+
+use crate::segment::{Index, Segment, SegmentName};
+
+pub const FILE_NAME: &str = "checkpoint";
+
+/// Changes at each truncation. Journal records of another generation are void.
+pub type Generation = u64;
+
+/// The part of a log that is in segments.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Segments {
+    /// Sealed, in the order they were made.
+    pub sealed: Vec<Segment>,
+    pub active: Option<(Segment, Index)>,
+    pub next_serial: u64,
+    pub end: Offset,
+    pub damaged: Vec<Range<Offset>>,
+    /// Some damaged batches were never read, so the producers' state lacks them.
+    pub history_has_gaps: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub partition: PartitionId,
+    pub generation: Generation,
+    pub segments: Segments,
+    pub high_watermark: Offset,
+    pub history: History,
+}
+
+/// A log at rest on disk, which any shard may take.
+#[derive(Debug)]
+pub struct StoredLog {
+    pub(crate) directory: PathBuf,
+    pub(crate) checkpoint: Checkpoint,
+}
+
+impl StoredLog {
+    pub fn partition(&self) -> PartitionId {
+        self.checkpoint.partition
+    }
+
+    pub fn end(&self) -> LogEnd {
+        self.checkpoint.history.log_end(self.checkpoint.segments.end)
+    }
+}
+
+pub fn path(directory: &Path) -> PathBuf {
+    directory.join(FILE_NAME)
+}
+
+impl Segments {
+    pub fn iter(&self) -> impl Iterator<Item = &Segment> {
+        self.sealed.iter().chain(self.active.iter().map(|(segment, _)| segment))
+    }
+
+    pub fn holding(&self, offset: Offset) -> Option<&Segment> {
+        self.iter().filter(|segment| segment.offsets.contains(&offset)).max_by_key(|segment| segment.name.serial)
+    }
+
+    pub fn next_name(&mut self, base: Offset) -> SegmentName {
+        self.next_serial += 1;
+        SegmentName { base, serial: self.next_serial - 1, salt: random() as u32 }
+    }
+
+    /// Takes `mended` out of the damaged ranges.
+    pub fn mend(&mut self, mended: &Range<Offset>) {
+        let rest =
+            |range: &Range<Offset>| [range.start..range.end.min(mended.start), range.start.max(mended.end)..range.end];
+        self.damaged = self.damaged.iter().flat_map(rest).filter(|range| !range.is_empty()).collect();
+        self.history_has_gaps &= !self.damaged.is_empty();
+    }
+
+    /// Cuts the log at `end` and returns the segments that no longer count. None may be active.
+    pub fn truncate(&mut self, end: Offset) -> Vec<SegmentName> {
+        assert!(self.active.is_none() && end <= self.end);
+        self.mend(&(end..self.end));
+        self.end = end;
+        self.sealed.iter_mut().for_each(|segment| segment.offsets.end = segment.offsets.end.min(end));
+        self.sealed.extract_if(.., |segment| segment.offsets.is_empty()).map(|segment| segment.name).collect()
+    }
+}

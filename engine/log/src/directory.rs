@@ -1,0 +1,130 @@
+//! A node's data directory: its lock, its identity, and the note that a clean stop leaves.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ringwake_runtime::fs::{self, File, OpenMode};
+use ringwake_runtime::{now, random_u128, sleep};
+use ringwake_wire::{BrokerEpoch, LogEnd, NodeId, PartitionId};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{AtPath, Result, StorageError, note};
+
+const FORMAT_VERSION: u32 = 1;
+const LOCK: &str = "lock";
+const IDENTITY: &str = "identity";
+const CLEAN_STOP: &str = "clean-stop";
+/// Long enough for a process that was just killed to be gone.
+const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Identity {
+    /// First, so that every release can read it.
+    format_version: u32,
+    pub node: NodeId,
+    /// Tells this disk from one that replaced it.
+    pub directory: Uuid,
+    /// Unknown until the node first hears from a controller.
+    pub cluster: Option<Uuid>,
+}
+
+/// What the broker held when it stopped with everything flushed.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CleanStop {
+    pub broker_epoch: BrokerEpoch,
+    pub logs: Vec<(PartitionId, LogEnd)>,
+}
+
+pub struct DataDirectory {
+    root: PathBuf,
+    identity: std::cell::Cell<Identity>,
+    _lock: File,
+}
+
+pub(crate) async fn wait_for_lock(file: &File, patience: Duration) -> io::Result<bool> {
+    let deadline = now() + patience;
+    while !file.try_lock()? {
+        if now() >= deadline {
+            return Ok(false);
+        }
+        sleep(Duration::from_millis(5)).await;
+    }
+    Ok(true)
+}
+
+impl DataDirectory {
+    /// Locks the directory, and formats it if it is empty or missing.
+    pub async fn open(root: &Path, node: NodeId) -> Result<Self> {
+        let refuse = |cause: String| Err(StorageError::new(root, cause));
+        fs::create_directory(root).await.at(root)?;
+        let names = fs::list(root).await.at(root)?;
+        let harmless = |name: &str| [LOCK, "lost+found", "identity.tmp"].contains(&name) || name.starts_with('.');
+        if let Some(name) = names.iter().find(|name| !harmless(name)).filter(|_| !names.contains(&IDENTITY.into())) {
+            return refuse(format!(
+                "holds {name:?} and is not a Ringwake data directory; set log.dirs to an empty one"
+            ));
+        }
+        let lock = File::open(&root.join(LOCK), OpenMode::Create).await.at(root)?;
+        if !wait_for_lock(&lock, LOCK_PATIENCE).await.at(root)? {
+            return refuse(
+                "is locked by another Ringwake process; stop that one, or set log.dirs to another directory".into(),
+            );
+        }
+        fs::sync_directory(root).await.at(root)?;
+        let path = root.join(IDENTITY);
+        let identity = match note::read::<u32>(&path).await? {
+            Some(FORMAT_VERSION) => note::read(&path).await?.expect("the directory is locked"),
+            Some(other) => return refuse(format!("has format version {other}, which needs a newer Ringwake")),
+            None => {
+                let directory = Uuid::from_u128(random_u128());
+                let identity = Identity { format_version: FORMAT_VERSION, node, directory, cluster: None };
+                note::write(&path, &identity).await?;
+                identity
+            }
+        };
+        if identity.node != node {
+            let owner = identity.node;
+            return refuse(format!("belongs to node {owner}, not {node}; correct node.id or log.dirs"));
+        }
+        Ok(Self { root: root.to_owned(), identity: identity.into(), _lock: lock })
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.identity.get()
+    }
+
+    /// Ties the directory to a cluster for good.
+    pub async fn join(&self, cluster: Uuid) -> Result<()> {
+        match self.identity().cluster {
+            Some(own) if own == cluster => Ok(()),
+            Some(_) => Err(StorageError::new(&self.root, "belongs to another cluster than the controller's")),
+            None => {
+                let identity = Identity { cluster: Some(cluster), ..self.identity() };
+                note::write(&self.root.join(IDENTITY), &identity).await.map(|()| self.identity.set(identity))
+            }
+        }
+    }
+
+    pub fn partitions(&self) -> PathBuf {
+        self.root.join("partitions")
+    }
+
+    pub fn controller(&self) -> PathBuf {
+        self.root.join("controller")
+    }
+
+    pub(crate) fn journals(&self) -> PathBuf {
+        self.root.join("journals")
+    }
+
+    /// The last clean stop's note. It names that run of the broker, so the controller can tell a stale one.
+    pub async fn clean_stop(&self) -> Option<CleanStop> {
+        note::read(&self.root.join(CLEAN_STOP)).await.ok().flatten()
+    }
+
+    pub async fn note_clean_stop(&self, stop: &CleanStop) -> Result<()> {
+        note::write(&self.root.join(CLEAN_STOP), stop).await
+    }
+}

@@ -1,0 +1,189 @@
+//! Start-up: joins each partition's checkpoint, the segment tails written since, and the journals.
+//!
+//! The journals' marks say how far each log was durable. What is missing below that point is damage: it is noted for
+//! repair and everything after it stays. Above it, the log ends at the first gap, which is a torn write.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use ringwake_runtime::buffer::BLOCK;
+use ringwake_runtime::fs::{self, File, OpenMode};
+use ringwake_runtime::wall_clock_ms;
+use ringwake_wire::batch::Entry;
+use ringwake_wire::{Offset, PartitionId};
+
+use crate::checkpoint::{self, Checkpoint, StoredLog};
+use crate::directory::DataDirectory;
+use crate::journal::{self, JournalFile, Record};
+use crate::segment::{Index, LOG_EXTENSION, Segment, SegmentName};
+use crate::writer::DELETED_EXTENSION;
+use crate::{AtPath, Result, StorageError, frame, note};
+
+const CONCURRENT_LOGS: usize = 32;
+
+pub struct Recovered {
+    /// Wholly durable, with nothing left in any journal.
+    pub logs: Vec<StoredLog>,
+    /// An empty one for each shard.
+    pub journals: Vec<JournalFile>,
+}
+
+type Journalled = BTreeMap<PartitionId, Vec<Record>>;
+
+pub async fn recover(directory: &DataDirectory, shards: usize, journal_bytes: u64) -> Result<Recovered> {
+    let (journals, partitions) = (directory.journals(), directory.partitions());
+    for path in [&journals, &partitions] {
+        fs::create_directory(path).await.at(path)?;
+        fs::sync_directory(path).await.at(path)?;
+    }
+    let (spent, records) = journal::read_all(&journals).await?;
+    let mut journalled = Journalled::new();
+    records.into_iter().for_each(|record| journalled.entry(record.0.partition).or_default().push(record));
+    let logs: Vec<_> = stream::iter(fs::list(&partitions).await.at(&partitions)?)
+        .map(|name| recover_log(partitions.join(name), &journalled))
+        .buffer_unordered(CONCURRENT_LOGS)
+        .try_collect()
+        .await?;
+    let journal_bytes = journal_bytes.next_multiple_of(BLOCK as u64);
+    let journals = journal::prepare(&journals, spent, shards, journal_bytes).await?;
+    Ok(Recovered { logs: logs.into_iter().flatten().collect(), journals })
+}
+
+async fn recover_log(directory: PathBuf, journalled: &Journalled) -> Result<Option<StoredLog>> {
+    let (files, path) = (fs::list(&directory).await.at(&directory)?, checkpoint::path(&directory));
+    let was_deleted = directory.extension().is_some_and(|extension| extension == DELETED_EXTENSION);
+    let Some(checkpoint) = (if was_deleted { None } else { note::read::<Checkpoint>(&path).await? }) else {
+        if !was_deleted && files.iter().any(|name| name.ends_with(LOG_EXTENSION)) {
+            let fix = "is missing. Move the partition's directory away to have it copied from its other replicas";
+            return Err(StorageError::new(&path, fix));
+        }
+        return fs::remove_tree(&directory).await.at(&directory).map(|()| None);
+    };
+    // What an earlier process renamed here may be visible and not yet durable.
+    fs::sync_directory(&directory).await.at(&directory)?;
+    let records = journalled.get(&checkpoint.partition).into_iter().flatten();
+    let records: Vec<_> = records.filter(|(mark, _)| mark.generation == checkpoint.generation).collect();
+    let durable_end = records.iter().map(|(mark, _)| mark.durable_end).max().unwrap_or_default();
+    let mut replay = Replay { directory: &directory, checkpoint, durable_end, changed: false };
+    let mut names: Vec<_> = files.iter().filter_map(|name| SegmentName::parse(name)).collect();
+    names.sort_by_key(|name| name.serial);
+    names.dedup();
+    replay.scan_tails(&names).await?;
+    replay.apply_journal(&records).await?;
+    let Replay { checkpoint, changed, .. } = replay;
+    if changed {
+        note::write(&path, &checkpoint).await?;
+    }
+    for name in names.iter().filter(|name| checkpoint.segments.iter().all(|segment| segment.name != **name)) {
+        name.remove(&directory).await?;
+    }
+    for range in &checkpoint.segments.damaged {
+        tracing::error!("{}: {}", directory.display(), crate::ReadError::Damaged(range.clone()));
+    }
+    Ok(Some(StoredLog { directory, checkpoint }))
+}
+
+struct Replay<'a> {
+    directory: &'a Path,
+    checkpoint: Checkpoint,
+    durable_end: Offset,
+    changed: bool,
+}
+
+impl Replay<'_> {
+    /// Extends the log with `entry`, unless that would pass over a torn write.
+    fn extend(&mut self, entry: &Entry) -> bool {
+        let end = self.checkpoint.segments.end;
+        if entry.offset < end || (entry.offset > end && entry.offset > self.durable_end) {
+            return false;
+        }
+        self.skip_to(entry.offset);
+        self.checkpoint.segments.end = entry.end();
+        self.checkpoint.history.record(entry, wall_clock_ms());
+        true
+    }
+
+    fn skip_to(&mut self, offset: Offset) {
+        let segments = &mut self.checkpoint.segments;
+        if segments.end < offset {
+            segments.damaged.push(segments.end..offset);
+            (segments.end, segments.history_has_gaps, self.changed) = (offset, true, true);
+        }
+    }
+
+    async fn scan_tails(&mut self, names: &[SegmentName]) -> Result<()> {
+        let first_new = self.checkpoint.segments.next_serial;
+        if let Some((segment, index)) = self.checkpoint.segments.active.take() {
+            self.scan_tail(segment, index).await?;
+        }
+        for name in names.iter().filter(|name| name.serial >= first_new) {
+            self.seal_active().await?;
+            (self.checkpoint.segments.next_serial, self.changed) = (name.serial + 1, true);
+            let start = name.base.max(self.checkpoint.segments.end);
+            self.scan_tail(Segment::empty(*name, start), Index::default()).await?;
+        }
+        Ok(())
+    }
+
+    /// A segment with anything past its checkpoint is sealed, so that what a torn write left is never written over.
+    async fn scan_tail(&mut self, mut segment: Segment, mut index: Index) -> Result<()> {
+        let (name, path) = (segment.name, segment.name.log_path(self.directory));
+        let file = File::open(&path, OpenMode::Create).await.at(&path)?;
+        if file.length().at(&path)? == segment.size && !segment.offsets.is_empty() {
+            self.checkpoint.segments.active = Some((segment, index));
+            return Ok(());
+        }
+        file.sync().await.at(&path)?;
+        let scan = name.scan(&file, segment.size, |position, entry| {
+            if self.extend(&entry) {
+                segment.record(&mut index, position, &entry);
+                // One more block allows for the frame's padding.
+                segment.size = (position + (frame::size(&entry) + BLOCK) as u64).next_multiple_of(BLOCK as u64);
+            }
+        });
+        scan.await.at(&path)?;
+        self.changed = true;
+        self.checkpoint.segments.active = Some((segment, index)).filter(|(segment, _)| !segment.offsets.is_empty());
+        self.seal_active().await
+    }
+
+    async fn seal_active(&mut self) -> Result<()> {
+        if let Some((segment, index)) = self.checkpoint.segments.active.take() {
+            segment.seal(self.directory, &index).await?;
+            self.checkpoint.segments.sealed.push(segment);
+        }
+        Ok(())
+    }
+
+    /// Writes the journal's entries that the segments lack, each consecutive run as a segment of its own.
+    async fn apply_journal(&mut self, records: &[&Record]) -> Result<()> {
+        let mut lacking = vec![];
+        for entry in records.iter().flat_map(|(_, entries)| entries) {
+            if self.checkpoint.segments.damaged.iter().any(|range| range.contains(&entry.offset)) {
+                self.checkpoint.segments.mend(&(entry.offset..entry.end()));
+                self.checkpoint.history.record(entry, wall_clock_ms());
+            } else if !self.extend(entry) {
+                continue;
+            }
+            lacking.push(entry.clone());
+        }
+        self.skip_to(self.durable_end);
+        for run in lacking.chunk_by(|entry, next| entry.end() == next.offset) {
+            let name = self.checkpoint.segments.next_name(run[0].offset);
+            self.checkpoint.segments.sealed.push(Segment::write_whole(name, self.directory, run).await?);
+            self.changed = true;
+        }
+        if self.changed {
+            self.seal_active().await?;
+        }
+        let Checkpoint { history, segments, high_watermark, .. } = &mut self.checkpoint;
+        for (mark, _) in records {
+            mark.epochs.iter().for_each(|start| history.epochs.record(*start));
+            self.changed |= mark.high_watermark.min(segments.end) > *high_watermark;
+            *high_watermark = mark.high_watermark.min(segments.end).max(*high_watermark);
+        }
+        history.epochs.truncate(segments.end);
+        Ok(())
+    }
+}

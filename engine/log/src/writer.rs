@@ -1,0 +1,298 @@
+//! Everything that changes a partition's files: writing its tail out, checkpoints, truncation, repair and deletion.
+//! One such change runs at a time for each partition.
+
+use std::rc::Rc;
+
+use ringwake_runtime::fs::{self, File, OpenMode};
+use ringwake_runtime::{random, spawn, wall_clock_ms};
+use ringwake_wire::Offset;
+use ringwake_wire::batch::Entry;
+
+use crate::checkpoint::{self, Checkpoint};
+use crate::log::{Log, State};
+use crate::segment::{Index, Segment};
+use crate::{AtPath, Result, StorageError, frame, note};
+
+pub(crate) const DELETED_EXTENSION: &str = "deleted";
+/// Keeps a write's parts below the kernel's limit, and its gathering buffer small.
+const MAX_WRITE_BYTES: usize = 4 << 20;
+const MAX_PREALLOCATION_BYTES: u64 = 32 << 20;
+
+/// What a log's background task has been asked to do.
+#[derive(Default)]
+pub(crate) struct Chores {
+    running: bool,
+    /// Write the whole tail. Until that is done nothing more is journalled, so durability has no gaps.
+    pub direct: bool,
+    /// Write what the journal already holds.
+    pub write_out: bool,
+    pub checkpoint: bool,
+    pub rest: bool,
+}
+
+pub(crate) struct OpenSegment {
+    file: Rc<File>,
+    allocated: u64,
+    /// Written since the file was opened, which is also how much more is reserved at the next step.
+    written: u64,
+}
+
+impl Log {
+    pub(crate) fn start_chores(self: &Rc<Self>, state: &mut State) {
+        if std::mem::replace(&mut state.chores.running, true) {
+            return;
+        }
+        let log = self.clone();
+        let chores = async move {
+            while log.change_files(async || log.do_next_chore().await).await == Some(true) {}
+            log.state.borrow_mut().chores.running = false;
+            log.store.progress.notify();
+        };
+        spawn(chores).detach();
+    }
+
+    /// Runs `change` in this log's turn. `None` if the log is deleted first.
+    async fn change_files<T>(&self, change: impl AsyncFn() -> Result<T>) -> Option<T> {
+        let _turn = self.turn.acquire(1).await;
+        self.store.persist(async || if self.state.borrow().deleted { Ok(None) } else { change().await.map(Some) }).await
+    }
+
+    /// A chore stays asked for until it is done, so that it is taken up again after a shortage.
+    async fn do_next_chore(self: &Rc<Self>) -> Result<bool> {
+        let Chores { direct, write_out, checkpoint, rest, .. } = self.state.borrow().chores;
+        let checkpoint_is_due = self.state.borrow().unchecked_bytes >= self.store.unchecked_bytes_per_log();
+        if checkpoint || checkpoint_is_due {
+            self.write_checkpoint().await?;
+            self.state.borrow_mut().chores.checkpoint = false;
+        } else if direct {
+            self.write_out(self.end()).await?;
+            let mut state = self.state.borrow_mut();
+            state.chores.direct = false;
+            self.go_direct_if_large(&mut state);
+            drop(state);
+            self.list_for_round();
+        } else if write_out {
+            self.write_out(self.durable_end()).await?;
+            self.state.borrow_mut().chores.write_out = false;
+        } else if rest {
+            self.put_to_rest().await?;
+            self.state.borrow_mut().chores.rest = false;
+        }
+        Ok(checkpoint || checkpoint_is_due || direct || write_out || rest)
+    }
+
+    /// Writes the tail up to `end` to segments.
+    async fn write_out(self: &Rc<Self>, end: Offset) -> Result<()> {
+        while self.state.borrow().segments.end < end {
+            let file = self.open_active().await?;
+            let (entries, name, position) = {
+                let (state, mut bytes) = (self.state.borrow(), 0);
+                let segment = &state.segments.active.as_ref().expect("opened above").0;
+                let room = MAX_WRITE_BYTES.min(self.segment_bytes.get().saturating_sub(segment.size).max(1) as usize);
+                let fits = |entry: &&Entry| {
+                    let before = bytes;
+                    bytes += frame::size(entry);
+                    entry.offset < end && before < room
+                };
+                let entries: Vec<_> = state.tail_from(state.segments.end).take_while(fits).cloned().collect();
+                (entries, segment.name, segment.size)
+            };
+            let path = name.log_path(&self.directory);
+            let mut blocks = frame::lay_out(&entries, name.salt, &self.store.copied);
+            self.reserve(&file, position + blocks.length).await.at(&path)?;
+            let written = file.write_durably(position, std::mem::take(&mut blocks.parts)).await;
+            // Some of the blocks may be there, so this write is never tried again, whatever the cause.
+            written.map_err(|error| StorageError::new(&path, format!("a write failed: {error}")))?;
+            self.stored(&entries, &blocks);
+        }
+        Ok(())
+    }
+
+    fn stored(self: &Rc<Self>, entries: &[Entry], blocks: &frame::Blocks) {
+        let end = entries.last().expect("a write holds an entry").end();
+        let bytes = entries.iter().map(frame::size).sum();
+        {
+            let state = &mut *self.state.borrow_mut();
+            let (segment, index) = state.segments.active.as_mut().expect("it was written to");
+            segment.record_write(index, blocks, entries);
+            state.open.as_mut().expect("it was written to").written += blocks.length;
+            let unclaimed = entries.iter().filter(|entry| entry.offset >= state.claimed_end);
+            state.unclaimed_bytes -= unclaimed.map(frame::size).sum::<usize>();
+            state.unstored_bytes -= bytes;
+            state.unchecked_bytes += blocks.length;
+            (state.segments.end, state.claimed_end) = (end, state.claimed_end.max(end));
+            state.journalled.retain(|(_, journalled_end)| *journalled_end > end);
+            self.repin(state);
+        }
+        self.reach_durable(end);
+        self.store.note_stored(self, end, bytes);
+    }
+
+    /// The segment to append to: a new one if the last is full or sealed.
+    async fn open_active(&self) -> Result<Rc<File>> {
+        let active = self.state.borrow().segments.active.as_ref().map(|(segment, _)| segment.clone());
+        let open = self.state.borrow().open.as_ref().map(|open| open.file.clone());
+        let (file, allocated) = match (active.filter(|segment| segment.size < self.segment_bytes.get()), open) {
+            (Some(_), Some(file)) => return Ok(file),
+            (Some(segment), None) => {
+                let path = segment.name.log_path(&self.directory);
+                (File::open(&path, OpenMode::Create).await.at(&path)?, segment.size)
+            }
+            (None, _) => {
+                self.seal_active().await?;
+                let base = self.state.borrow().segments.end;
+                let name = self.state.borrow_mut().segments.next_name(base);
+                let file = name.create(&self.directory).await?;
+                self.state.borrow_mut().segments.active = Some((Segment::empty(name, base), Index::default()));
+                (file, 0)
+            }
+        };
+        let file = Rc::new(file);
+        self.state.borrow_mut().open = Some(OpenSegment { file: file.clone(), allocated, written: 0 });
+        Ok(file)
+    }
+
+    async fn reserve(&self, file: &File, needed: u64) -> std::io::Result<()> {
+        let (allocated, written) =
+            self.state.borrow().open.as_ref().map_or((0, 0), |open| (open.allocated, open.written));
+        if needed <= allocated {
+            return Ok(());
+        }
+        let mut reserved = needed + written.min(MAX_PREALLOCATION_BYTES);
+        if file.allocate(allocated, reserved - allocated).await.is_err() {
+            reserved = needed;
+            file.allocate(allocated, needed - allocated).await?;
+        }
+        self.state.borrow_mut().open.as_mut().expect("the file is open").allocated = reserved;
+        Ok(())
+    }
+
+    async fn seal_active(&self) -> Result<()> {
+        let Some((segment, index)) = self.state.borrow().segments.active.clone() else { return Ok(()) };
+        self.state.borrow_mut().open = None;
+        segment.seal(&self.directory, &index).await?;
+        let segments = &mut self.state.borrow_mut().segments;
+        segments.active = None;
+        segments.sealed.push(segment);
+        Ok(())
+    }
+
+    async fn write_checkpoint(self: &Rc<Self>) -> Result<()> {
+        let checkpoint = {
+            let state = self.state.borrow();
+            let (segments, mut history) = (state.segments.clone(), state.history.clone());
+            history.truncate(segments.end);
+            let high_watermark = state.high_watermark.min(segments.end);
+            Checkpoint { partition: self.partition, generation: state.generation, segments, high_watermark, history }
+        };
+        note::write(&checkpoint::path(&self.directory), &checkpoint).await?;
+        let state = &mut *self.state.borrow_mut();
+        (state.checkpoint_end, state.unchecked_bytes) = (checkpoint.segments.end, 0);
+        state.marked.take_if(|(_, durable_end)| *durable_end <= checkpoint.segments.end);
+        self.repin(state);
+        Ok(())
+    }
+
+    /// Leaves the log needing no journal, cache, spare space or open file.
+    async fn put_to_rest(self: &Rc<Self>) -> Result<()> {
+        self.write_out(self.durable_end()).await?;
+        let open = self.state.borrow_mut().open.take();
+        let active = self.state.borrow().segments.active.as_ref().map(|(segment, _)| segment.clone());
+        if let Some((open, segment)) = open.zip(active) {
+            open.file.set_length(segment.size).await.at(&segment.name.log_path(&self.directory))?;
+        }
+        self.write_checkpoint().await?;
+        self.evict(self.end());
+        Ok(())
+    }
+
+    /// Makes everything durable and leaves nothing for recovery to do. Returns once the log may be abandoned.
+    pub async fn settle(self: &Rc<Self>) {
+        self.wait_durable(self.end()).await;
+        let is_settled = |state: &State| state.active_at.is_none() && !state.chores.running && !state.truncating;
+        if !is_settled(&self.state.borrow()) {
+            self.change_files(async || self.put_to_rest().await).await;
+        }
+    }
+
+    /// Removes everything from `end` on, durably. Nothing may be appended until it returns, and it must not be
+    /// cancelled.
+    pub async fn truncate(self: &Rc<Self>, end: Offset) {
+        self.state.borrow_mut().truncating = true;
+        let generation = random();
+        let truncate = async || {
+            {
+                let state = &mut *self.state.borrow_mut();
+                assert!(end <= state.end);
+                self.cut_tail(state, end);
+                state.history.truncate(end);
+                (state.generation, state.end, state.claimed_end) = (generation, end, end);
+                state.durable_end = state.durable_end.min(end);
+                state.high_watermark = state.high_watermark.min(end);
+                state.unclaimed_bytes = 0;
+                state.unstored_bytes = state.tail_from(state.segments.end).map(frame::size).sum();
+            }
+            // The new generation voids the journal's entries, so those that stay must be in a segment first.
+            self.write_out(end).await?;
+            self.seal_active().await?;
+            let removed = self.state.borrow_mut().segments.truncate(end);
+            self.write_checkpoint().await?;
+            for name in removed {
+                name.remove(&self.directory).await?;
+            }
+            Ok(())
+        };
+        self.change_files(truncate).await;
+        let state = &mut *self.state.borrow_mut();
+        (state.truncating, state.marked) = (false, None);
+        state.journalled.clear();
+        self.repin(state);
+    }
+
+    /// Stores another replica's copy of damaged entries. False, with nothing changed, unless they are consecutive
+    /// and are the ones that this log held.
+    pub async fn repair(self: &Rc<Self>, entries: &[Entry]) -> bool {
+        let (Some(first), Some(last)) = (entries.first(), entries.last()) else { return false };
+        let repair = async || {
+            let belongs = |entry: &Entry| self.history().epochs.epoch_at(entry.offset) == entry.epoch;
+            let consecutive = entries.windows(2).all(|pair| pair[0].end() == pair[1].offset);
+            if !consecutive || !entries.iter().all(belongs) || last.end() > self.state.borrow().segments.end {
+                return Ok(false);
+            }
+            let name = self.state.borrow_mut().segments.next_name(first.offset);
+            let segment = Segment::write_whole(name, &self.directory, entries).await?;
+            {
+                let state = &mut *self.state.borrow_mut();
+                if state.segments.history_has_gaps {
+                    entries.iter().for_each(|entry| state.history.record(entry, wall_clock_ms()));
+                }
+                state.segments.mend(&segment.offsets);
+                state.segments.sealed.push(segment);
+            }
+            self.write_checkpoint().await.map(|()| true)
+        };
+        self.change_files(repair).await == Some(true)
+    }
+
+    /// Removes the partition's directory and frees its space.
+    pub async fn delete(self: &Rc<Self>) {
+        self.state.borrow_mut().deleted = true;
+        let _turn = self.turn.acquire(1).await;
+        {
+            let state = &mut *self.state.borrow_mut();
+            self.cut_tail(state, Offset(0));
+            (state.open, state.marked) = (None, None);
+            state.journalled.clear();
+            self.repin(state);
+        }
+        self.store.progress.notify();
+        // Renamed first, so that a crash never leaves part of a log looking like a whole one.
+        let (doomed, parent) = (self.directory.with_added_extension(DELETED_EXTENSION), &self.store.partitions);
+        self.store.persist(async || fs::rename(&self.directory, &doomed).await.at(&self.directory)).await;
+        self.store.persist(async || fs::sync_directory(parent).await.at(parent)).await;
+        // This may take long on a healthy disk, so it is not counted as a stall.
+        if let Err(error) = fs::remove_tree(&doomed).await.at(&doomed) {
+            tracing::warn!("left for the next start to remove: {error}");
+        }
+    }
+}

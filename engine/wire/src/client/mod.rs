@@ -1,0 +1,26 @@
+//! The client's side of the protocol: pipelined connections, and finding each partition's leader.
+
+mod cluster;
+mod connection;
+
+pub use cluster::{Cluster, PartitionInfo, TopicSpec};
+pub use connection::Connection;
+
+use crate::Refusal;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+impl ClientError {
+    pub fn is_retriable(&self) -> bool {
+        match self {
+            Self::Io(_) => true,
+            Self::Refused(refusal) => refusal.kind().is_retriable(),
+        }
+    }
+}

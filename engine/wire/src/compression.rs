@@ -1,0 +1,73 @@
+//! Kafka's four codecs. Brokers only decompress, to check records and find timestamps; batches are stored as sent.
+
+use std::borrow::Cow;
+use std::io::{self, Read};
+
+use bytes::Buf;
+
+/// The most that one batch's records may take once decompressed.
+pub const MAX_DECOMPRESSED_BYTES: usize = 64 << 20;
+
+const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
+const XERIAL_HEADER_BYTES: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Codec {
+    None,
+    Gzip,
+    Snappy,
+    Lz4,
+    Zstd,
+}
+
+impl Codec {
+    pub fn from_attributes(attributes: i16) -> Option<Self> {
+        [Self::None, Self::Gzip, Self::Snappy, Self::Lz4, Self::Zstd].get(attributes as usize & 7).copied()
+    }
+
+    /// Fails with [`io::ErrorKind::FileTooLarge`] past [`MAX_DECOMPRESSED_BYTES`].
+    pub fn decompress(self, bytes: &[u8]) -> io::Result<Cow<'_, [u8]>> {
+        Ok(Cow::Owned(match self {
+            Self::None => return Ok(Cow::Borrowed(bytes)),
+            Self::Gzip => read_bounded(flate2::bufread::MultiGzDecoder::new(bytes), bytes.len())?,
+            Self::Snappy => unsnap(bytes)?,
+            Self::Lz4 => read_bounded(lz4_flex::frame::FrameDecoder::new(bytes), bytes.len())?,
+            Self::Zstd => read_bounded(zstd::Decoder::with_buffer(bytes)?, bytes.len())?,
+        }))
+    }
+}
+
+fn check_size(size: usize) -> io::Result<()> {
+    if size > MAX_DECOMPRESSED_BYTES {
+        let limit = format!("the records take more than {MAX_DECOMPRESSED_BYTES} bytes");
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, limit));
+    }
+    Ok(())
+}
+
+fn read_bounded(decoder: impl Read, compressed_size: usize) -> io::Result<Vec<u8>> {
+    let mut output = Vec::with_capacity(compressed_size * 2);
+    check_size(decoder.take(MAX_DECOMPRESSED_BYTES as u64 + 1).read_to_end(&mut output)?)?;
+    Ok(output)
+}
+
+/// Java frames snappy blocks the xerial way; other clients send one raw block.
+fn unsnap(bytes: &[u8]) -> io::Result<Vec<u8>> {
+    let mut output = vec![];
+    let mut append = |block: &[u8]| {
+        let (start, end) = (output.len(), output.len() + snap::raw::decompress_len(block)?);
+        check_size(end)?;
+        output.resize(end, 0);
+        io::Result::Ok(snap::raw::Decoder::new().decompress(block, &mut output[start..])?)
+    };
+    if bytes.starts_with(XERIAL_MAGIC) {
+        let mut rest = bytes.get(XERIAL_HEADER_BYTES..).ok_or(io::ErrorKind::UnexpectedEof)?;
+        while !rest.is_empty() {
+            let length = rest.try_get_u32()? as usize;
+            append(rest.split_off(..length).ok_or(io::ErrorKind::UnexpectedEof)?)?;
+        }
+    } else {
+        append(bytes)?;
+    }
+    Ok(output)
+}

@@ -1,0 +1,120 @@
+//! CreateTopics.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::create_topics_response::CreatableTopicResult;
+use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
+use ringwake_controller::decide::{Layout, NewTopic};
+use ringwake_controller::protocol::CreateTopics;
+use ringwake_controller::{Topic, TopicSettings};
+use ringwake_runtime::{random_u128, sleep, timeout};
+use ringwake_wire::codec::text;
+use ringwake_wire::{ErrorCode, NodeId, Refusal, TopicId};
+use uuid::Uuid;
+
+use super::routing::Outcomes;
+use super::{Api, CONTROLLER_TIMEOUT, Context, admin_timeout};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+impl Api for CreateTopicsRequest {
+    const SERVED: RangeInclusive<i16> = 2..=7;
+
+    async fn answer(self, context: &Context, _: i16) -> CreateTopicsResponse {
+        let mut parsed = BTreeMap::new();
+        for topic in &self.topics {
+            let repeated = Refusal::new(ErrorCode::InvalidRequest, "the request names this topic twice");
+            parsed
+                .entry(&topic.name)
+                .and_modify(|first| *first = Err(repeated))
+                .or_insert_with(|| parse(context, topic));
+        }
+        let valid = parsed.values().flatten().cloned().collect();
+        let mut created = create(context, valid, self.validate_only, admin_timeout(self.timeout_ms)).await.into_iter();
+        let results = parsed.into_iter().map(|(name, parsed)| {
+            let result = CreatableTopicResult::default().with_name(name.clone());
+            match parsed.and_then(|_| created.next().expect("one outcome for each topic")) {
+                Ok(topic) => result
+                    .with_error_message(None)
+                    .with_topic_id(topic.id.0)
+                    .with_num_partitions(topic.partitions.len() as i32)
+                    .with_replication_factor(topic.partitions[0].replicas.len() as i16),
+                Err(refusal) => result.with_error_code(refusal.code).with_error_message(Some(text(refusal.reason))),
+            }
+        });
+        CreateTopicsResponse::default().with_topics(results.collect())
+    }
+}
+
+pub fn with_defaults(context: &Context, name: &str) -> NewTopic {
+    let config = &context.shard.config;
+    let layout = Layout::Counted { partitions: config.partitions, replication_factor: config.replication_factor };
+    NewTopic {
+        id: TopicId(Uuid::from_u128(random_u128())),
+        name: name.into(),
+        layout,
+        settings: TopicSettings::default(),
+    }
+}
+
+fn parse(context: &Context, topic: &CreatableTopic) -> Result<NewTopic, Refusal> {
+    let mut new = with_defaults(context, &topic.name);
+    for setting in &topic.configs {
+        new.settings.set(&setting.name, setting.value.as_deref())?;
+    }
+    let count = |given: i32, code, what: &str| match given {
+        -1 => Ok(None),
+        1.. => Ok(Some(given as usize)),
+        _ => Err(Refusal::new(code, format!("the {what} must be at least 1, or -1 for the default"))),
+    };
+    let partitions = count(topic.num_partitions, ErrorCode::InvalidPartitions, "number of partitions")?;
+    let replication_factor =
+        count(topic.replication_factor.into(), ErrorCode::InvalidReplicationFactor, "replication factor")?;
+    let assigned = topic.assignments.iter().map(|assignment| (assignment.partition_index, &assignment.broker_ids));
+    let (assigned, config): (BTreeMap<_, _>, _) = (assigned.collect(), &context.shard.config);
+    new.layout = if assigned.is_empty() {
+        let replication_factor = replication_factor.or(config.replication_factor);
+        Layout::Counted { partitions: partitions.unwrap_or(config.partitions), replication_factor }
+    } else if partitions.or(replication_factor).is_some() {
+        return Err(Refusal::new(
+            ErrorCode::InvalidRequest,
+            "give either an assignment, or partitions and a replication factor",
+        ));
+    } else if !assigned.keys().copied().eq(0..topic.assignments.len() as i32) {
+        return Err(Refusal::new(ErrorCode::InvalidReplicaAssignment, "partitions must be numbered from 0, each once"));
+    } else {
+        Layout::Assigned(
+            assigned.values().map(|brokers| brokers.iter().map(|broker| NodeId(broker.0)).collect()).collect(),
+        )
+    };
+    Ok(new)
+}
+
+/// Returns once this shard's image shows the new topics, so that the client's next request finds them.
+pub async fn create(
+    context: &Context,
+    topics: Vec<NewTopic>,
+    validate_only: bool,
+    limit: Duration,
+) -> Outcomes<Arc<Topic>> {
+    let (shard, request) = (&context.shard, CreateTopics { topics, validate_only });
+    let mut outcomes =
+        vec![Err(Refusal::new(ErrorCode::RequestTimedOut, "no controller answered in time")); request.topics.len()];
+    let creating = async {
+        while !outcomes.is_empty() {
+            let decided = shard.controller.ask(&request, CONTROLLER_TIMEOUT).await;
+            outcomes = decided.outcomes;
+            shard.catch_up_to(decided.version).await;
+            if !outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(|refusal| refusal.kind().is_retriable())) {
+                break;
+            }
+            sleep(RETRY_PAUSE).await;
+        }
+    };
+    timeout(limit, creating).await;
+    outcomes
+}

@@ -1,0 +1,47 @@
+//! DeleteTopics.
+
+use std::ops::RangeInclusive;
+
+use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
+use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse};
+use ringwake_controller::protocol::DeleteTopics;
+use ringwake_runtime::timeout;
+use ringwake_wire::codec::{text, topic_name};
+use ringwake_wire::{ErrorCode, Refusal, TopicId};
+
+use super::{Api, CONTROLLER_TIMEOUT, Context, admin_timeout};
+
+impl Api for DeleteTopicsRequest {
+    const SERVED: RangeInclusive<i16> = 1..=6;
+
+    async fn answer(self, context: &Context, version: i16) -> DeleteTopicsResponse {
+        let by_name = self.topic_names.iter().map(|name| (Some(name.to_string()), TopicId::default()));
+        let by_either =
+            self.topics.iter().map(|topic| (topic.name.as_ref().map(|name| name.to_string()), TopicId(topic.topic_id)));
+        let (shard, request) = (&context.shard, DeleteTopics(by_name.chain(by_either).collect()));
+        let all = |code, reason| vec![Err(Refusal::new(code, reason)); request.0.len()];
+        let deleting = async {
+            let decided = shard.controller.ask(&request, CONTROLLER_TIMEOUT).await;
+            shard.catch_up_to(decided.version).await;
+            decided.outcomes
+        };
+        let outcomes = if shard.config.delete_topics {
+            let timed_out = || all(ErrorCode::RequestTimedOut, "no controller answered in time");
+            timeout(admin_timeout(self.timeout_ms), deleting).await.unwrap_or_else(timed_out)
+        } else {
+            all(
+                if version < 3 { ErrorCode::InvalidRequest } else { ErrorCode::TopicDeletionDisabled },
+                "delete.topic.enable is false",
+            )
+        };
+        let results = request.0.iter().zip(outcomes).map(|((name, id), outcome)| match outcome {
+            Ok((id, name)) => DeletableTopicResult::default().with_name(Some(topic_name(&name))).with_topic_id(id.0),
+            Err(refusal) => DeletableTopicResult::default()
+                .with_name(name.as_deref().map(topic_name))
+                .with_topic_id(id.0)
+                .with_error_code(refusal.code)
+                .with_error_message(Some(text(refusal.reason))),
+        });
+        DeleteTopicsResponse::default().with_responses(results.collect())
+    }
+}

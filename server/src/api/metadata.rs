@@ -1,0 +1,121 @@
+//! Metadata, which also creates a topic on first use.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use kafka_protocol::messages::metadata_response::{
+    MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+};
+use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse};
+use ringwake_controller::decide::check_topic_name;
+use ringwake_controller::{Image, Topic};
+use ringwake_wire::codec::{cluster_id_text, text, topic_name};
+use ringwake_wire::{ErrorCode, NodeId};
+
+use super::routing::find_topic;
+use super::{Api, Context, create_topics};
+
+/// The answer waits this long for a topic that it creates, and otherwise tells the client to ask again.
+const CREATION_WAIT: Duration = Duration::from_secs(1);
+/// With no authorisation every operation is allowed. These are Kafka's sets for a topic and for the cluster.
+const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+
+impl Api for MetadataRequest {
+    const SERVED: RangeInclusive<i16> = 0..=13;
+
+    async fn answer(self, context: &Context, version: i16) -> MetadataResponse {
+        let wanted = self.topics.filter(|topics| version > 0 || !topics.is_empty()).map(|topics| {
+            let by_name_or_id = topics.into_iter().map(|topic| match topic.topic_id.is_nil() {
+                true => (topic.name.unwrap_or_default(), None),
+                false => (Default::default(), Some(topic.topic_id)),
+            });
+            by_name_or_id.collect::<BTreeSet<_>>()
+        });
+        let mut refusals = BTreeMap::new();
+        if self.allow_auto_topic_creation && context.shard.config.auto_create_topics {
+            let image = context.shard.image();
+            let missing =
+                wanted.iter().flatten().filter(|(name, id)| id.is_none() && image.topic_named(name).is_none());
+            let new = missing
+                .filter(|(name, _)| check_topic_name(name).is_ok())
+                .map(|(name, _)| create_topics::with_defaults(context, name));
+            let new: Vec<_> = new.collect();
+            let outcomes = create_topics::create(context, new.clone(), false, CREATION_WAIT).await;
+            refusals.extend(
+                new.into_iter().zip(outcomes).filter_map(|(new, outcome)| Some((new.name, outcome.err()?.kind()))),
+            );
+        }
+        let image = context.shard.image();
+        let operations = if self.include_topic_authorized_operations { TOPIC_OPERATIONS } else { i32::MIN };
+        let found = |topic: &Topic| describe(context, &image, topic).with_topic_authorized_operations(operations);
+        let topics = match wanted {
+            None => image.topic_ids.values().map(|id| found(&image.topics[id])).collect(),
+            Some(wanted) => Vec::from_iter(wanted.into_iter().map(|(name, id)| {
+                let error = match (find_topic(&image, &name, id), refusals.get(name.as_str())) {
+                    (Ok(topic), _) => return found(topic),
+                    _ if id.is_none() && check_topic_name(&name).is_err() => ErrorCode::InvalidTopicException,
+                    (_, Some(ErrorCode::RequestTimedOut | ErrorCode::TopicAlreadyExists)) => {
+                        ErrorCode::LeaderNotAvailable
+                    }
+                    (_, Some(&error)) | (Err(error), None) => error,
+                };
+                let name = Some(name).filter(|_| id.is_none() || version < 12);
+                MetadataResponseTopic::default()
+                    .with_error_code(error.code())
+                    .with_name(name)
+                    .with_topic_id(id.unwrap_or_default())
+            })),
+        };
+        let brokers = brokers(context, &image);
+        // Any broker takes administration requests to the controller, so this one names itself if it can.
+        let named =
+            brokers.iter().map(|broker| broker.node_id).min_by_key(|node| node.0 != context.shard.config.node.0);
+        MetadataResponse::default()
+            .with_cluster_id(Some(cluster_id_text(context.shard.cluster)))
+            .with_controller_id(named.unwrap_or(BrokerId(-1)))
+            .with_brokers(brokers)
+            .with_topics(topics)
+            .with_cluster_authorized_operations(if self.include_cluster_authorized_operations {
+                CLUSTER_OPERATIONS
+            } else {
+                i32::MIN
+            })
+    }
+}
+
+fn brokers(context: &Context, image: &Image) -> Vec<MetadataResponseBroker> {
+    let reachable = image.brokers.iter().filter(|(_, broker)| !broker.fenced).filter_map(|(node, broker)| {
+        let address = broker.listeners.get(&*context.listener)?;
+        let described =
+            MetadataResponseBroker::default().with_node_id(node.0.into()).with_rack(broker.rack.as_ref().map(text));
+        Some(described.with_host(text(&address.host)).with_port(address.port.into()))
+    });
+    reachable.collect()
+}
+
+fn describe(context: &Context, image: &Image, topic: &Topic) -> MetadataResponseTopic {
+    let id = |node: &NodeId| BrokerId(node.0);
+    let partitions = topic.numbered().map(|(key, partition)| {
+        let error = match partition.leader {
+            None => ErrorCode::LeaderNotAvailable.code(),
+            Some(leader) if !image.brokers[&leader].listeners.contains_key(&*context.listener) => {
+                ErrorCode::ListenerNotFound.code()
+            }
+            Some(_) => 0,
+        };
+        MetadataResponsePartition::default()
+            .with_error_code(error)
+            .with_partition_index(key.index)
+            .with_leader_id(partition.leader.as_ref().filter(|_| error == 0).map_or(BrokerId(-1), id))
+            .with_leader_epoch(partition.epoch.0)
+            .with_replica_nodes(partition.replicas.iter().map(id).collect())
+            .with_isr_nodes(partition.isr.iter().map(id).collect())
+            .with_offline_replicas(partition.replicas.iter().filter(|node| !image.is_live(**node)).map(id).collect())
+    });
+    MetadataResponseTopic::default()
+        .with_name(Some(topic_name(&topic.name)))
+        .with_topic_id(topic.id.0)
+        .with_partitions(partitions.collect())
+}

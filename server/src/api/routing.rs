@@ -1,0 +1,126 @@
+//! From a request's partitions to their owner shards and back, and the hints that send a client to a new leader.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use ringwake_controller::{Broker, Image, Topic};
+use ringwake_runtime::net::Address;
+use ringwake_runtime::spawn;
+use ringwake_wire::{Epoch, ErrorCode, NodeId, PartitionId, Refusal, TopicId};
+use uuid::Uuid;
+
+use super::Context;
+use crate::shard::{Reply, Shard};
+
+/// Finds a topic by id in the versions that send one, and otherwise by name.
+pub fn find_topic<'a>(image: &'a Image, name: &str, id: Option<Uuid>) -> Result<&'a Arc<Topic>, ErrorCode> {
+    match id {
+        Some(id) => image.topics.get(&TopicId(id)).ok_or(ErrorCode::UnknownTopicId),
+        None => image.topic_named(name).ok_or(ErrorCode::UnknownTopicOrPartition),
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub id: PartitionId,
+    pub shard: usize,
+}
+
+/// The owner shard decides whether this broker leads, since its image is the one that counts.
+pub fn route(
+    context: &Context,
+    image: &Image,
+    topic: Result<&Arc<Topic>, ErrorCode>,
+    index: i32,
+) -> Result<Route, Refusal> {
+    let topic = topic?;
+    let partition = topic.partition(index).ok_or(ErrorCode::UnknownTopicOrPartition)?;
+    let shard = image.shard_of(partition, context.shard.config.node).ok_or(ErrorCode::NotLeaderOrFollower)?;
+    Ok(Route { id: PartitionId { topic: topic.id, index }, shard })
+}
+
+pub type Outcomes<R> = Vec<Result<R, Refusal>>;
+
+/// Sends each shard its items at once, and gives the outcomes in the items' order.
+pub fn scatter<T, R, W>(
+    context: &Context,
+    items: Vec<Result<(Route, T), Refusal>>,
+    work: W,
+) -> impl Future<Output = Outcomes<R>> + use<T, R, W>
+where
+    T: Send + 'static,
+    R: Send + 'static,
+    W: FnOnce(&Rc<Shard>, Vec<(PartitionId, T)>, Reply<Outcomes<R>>) + Copy + Send + 'static,
+{
+    let (mut by_shard, mut outcomes) =
+        (BTreeMap::<usize, (Vec<usize>, Vec<_>)>::new(), Vec::with_capacity(items.len()));
+    for (place, item) in items.into_iter().enumerate() {
+        let routed = item.map(|(route, item)| {
+            let (places, items) = by_shard.entry(route.shard).or_default();
+            places.push(place);
+            items.push((route.id, item));
+        });
+        outcomes.push(Err(routed.err().unwrap_or(ErrorCode::NotLeaderOrFollower.into())));
+    }
+    let call = |(shard, (places, items))| {
+        (places, context.shard.mesh.call(shard, move |shard, reply| work(shard, items, reply)))
+    };
+    let calls: Vec<_> = by_shard.into_iter().map(call).collect();
+    async move {
+        for (places, answer) in calls {
+            places
+                .into_iter()
+                .zip(answer.await.into_iter().flatten())
+                .for_each(|(place, outcome)| outcomes[place] = outcome);
+        }
+        outcomes
+    }
+}
+
+/// Like [`scatter`], for work that is done one partition after another.
+pub fn scatter_each<T, R, F, W>(
+    context: &Context,
+    items: Vec<Result<(Route, T), Refusal>>,
+    work: W,
+) -> impl Future<Output = Outcomes<R>>
+where
+    T: Send + 'static,
+    R: Send + 'static,
+    F: Future<Output = Result<R, Refusal>>,
+    W: Fn(Rc<Shard>, PartitionId, T) -> F + Copy + Send + 'static,
+{
+    scatter(context, items, move |shard, items, reply| {
+        let shard = shard.clone();
+        let in_order = async move {
+            let mut outcomes = Vec::with_capacity(items.len());
+            for (id, item) in items {
+                outcomes.push(work(shard.clone(), id, item).await);
+            }
+            reply.send(outcomes);
+        };
+        spawn(in_order).detach();
+    })
+}
+
+/// Collects the leaders that an answer points the client to.
+pub struct Hints<'a> {
+    context: &'a Context,
+    image: &'a Image,
+    pub endpoints: BTreeMap<NodeId, (&'a Address, &'a Broker)>,
+}
+
+impl<'a> Hints<'a> {
+    pub fn new(context: &'a Context, image: &'a Image) -> Self {
+        Self { context, image, endpoints: BTreeMap::new() }
+    }
+
+    pub fn leader(&mut self, refusal: &Refusal, name: &str, id: Option<Uuid>, index: i32) -> Option<(NodeId, Epoch)> {
+        matches!(refusal.kind(), ErrorCode::NotLeaderOrFollower | ErrorCode::FencedLeaderEpoch).then_some(())?;
+        let partition = find_topic(self.image, name, id).ok()?.partition(index)?;
+        let leader = partition.leader?;
+        let broker = self.image.brokers.get(&leader)?;
+        self.endpoints.insert(leader, (broker.listeners.get(&*self.context.listener)?, broker));
+        Some((leader, partition.epoch))
+    }
+}

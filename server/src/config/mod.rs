@@ -1,0 +1,173 @@
+//! A node's settings, under Kafka's names. `docs/configuration.md` lists them.
+
+mod network;
+mod properties;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ringwake_controller::Defaults;
+use ringwake_replica::LagLimits;
+use ringwake_wire::NodeId;
+
+pub use network::{Endpoint, Network, PEER_PORT_OFFSET};
+use properties::invalid;
+pub use properties::{ConfigError, Properties};
+
+const MIB: usize = 1 << 20;
+const INT: usize = i32::MAX as usize;
+const MAX_SHARDS: usize = 256;
+const MEMORY_PER_SHARD: usize = 192 * MIB;
+/// Keeps any batch within a frame between nodes.
+const MAX_REQUEST_BYTES: usize = 200 * MIB;
+
+/// What the defaults depend on.
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub name: String,
+    /// The cores that the process may use.
+    pub cores: Vec<usize>,
+    /// How many of them it may keep busy.
+    pub usable_cores: usize,
+    pub max_open_files: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub node: NodeId,
+    pub network: Network,
+    pub rack: Option<String>,
+    pub data_directory: PathBuf,
+    /// The core that each shard is pinned to.
+    pub shards: Vec<Option<usize>>,
+    pub memory_bytes: usize,
+    pub journal_bytes: u64,
+    pub segment_bytes: u64,
+    pub scrub_interval: Duration,
+
+    pub auto_create_topics: bool,
+    pub delete_topics: bool,
+    pub partitions: usize,
+    pub replication_factor: Option<usize>,
+    pub defaults: Defaults,
+    pub lag_limits: LagLimits,
+    /// How long a preferred replica must be in sync before it is given the lead, if ever.
+    pub rebalance_after: Option<Duration>,
+    pub session_timeout: Duration,
+    pub heartbeat_interval: Duration,
+    pub snapshot_interval: u64,
+
+    pub max_message_bytes: usize,
+    pub max_request_bytes: usize,
+    pub max_fetch_bytes: usize,
+    pub max_connections: usize,
+    pub max_idle: Duration,
+    pub producer_expiry: Duration,
+
+    /// Kafka settings that were given and have no effect.
+    pub ignored: Vec<String>,
+}
+
+impl Config {
+    pub fn new(mut properties: Properties, host: &Host) -> Result<Self, ConfigError> {
+        let given = &mut properties;
+        let node = match (given.number("node.id", 0..=i32::MAX)?, given.number("broker.id", -1..=i32::MAX)?) {
+            (Some(node), Some(broker @ 0..)) if node != broker => {
+                return Err(invalid("broker.id", "differs from node.id"));
+            }
+            (node, broker) => NodeId(node.or(broker.filter(|id| *id >= 0)).unwrap_or(1)),
+        };
+        let shards = shards(given, node, host)?;
+        let rebalance_after =
+            Duration::from_secs(given.number("leader.imbalance.check.interval.seconds", 1..=INT as u64)?.unwrap_or(5));
+        let mut config = Self {
+            node,
+            network: Network::take(given, node, &host.name)?,
+            rack: given.text("broker.rack"),
+            data_directory: data_directory(given)?,
+            memory_bytes: given
+                .number("memory.bytes", MIB * shards.len()..=usize::MAX)?
+                .unwrap_or(MEMORY_PER_SHARD * shards.len()),
+            shards,
+            journal_bytes: given.number("journal.bytes", 256 << 10..=1 << 30)?.unwrap_or(64 << 20),
+            segment_bytes: given.number("log.segment.bytes", 64 << 10..=INT as u64)?.unwrap_or(1 << 30),
+            scrub_interval: given.millis("log.scrub.interval.ms", 24 * 3600 * 1000)?,
+            auto_create_topics: given.flag("auto.create.topics.enable", true)?,
+            delete_topics: given.flag("delete.topic.enable", true)?,
+            partitions: given.number("num.partitions", 1..=10_000)?.unwrap_or(1),
+            replication_factor: given.number("default.replication.factor", 1..=i16::MAX as usize)?,
+            defaults: Defaults {
+                min_isr: given.number("min.insync.replicas", 1..=INT)?,
+                unclean_election: given.flag("unclean.leader.election.enable", false)?,
+            },
+            lag_limits: LagLimits {
+                time: given.millis("replica.lag.time.max.ms", 10_000)?,
+                messages: given.number("replica.lag.max.messages", 1..=i64::MAX)?.unwrap_or(500),
+            },
+            rebalance_after: given.flag("auto.leader.rebalance.enable", true)?.then_some(rebalance_after),
+            session_timeout: given.millis("broker.session.timeout.ms", 2000)?,
+            heartbeat_interval: given.millis("broker.heartbeat.interval.ms", 250)?,
+            snapshot_interval: given.number("metadata.log.max.records.between.snapshots", 4..=100_000)?.unwrap_or(256),
+            max_message_bytes: given.number("message.max.bytes", 0..=INT)?.unwrap_or(MIB + 12),
+            max_request_bytes: given.number("socket.request.max.bytes", 1024..=MAX_REQUEST_BYTES)?.unwrap_or(100 * MIB),
+            max_fetch_bytes: given.number("fetch.max.bytes", 1024..=INT)?.unwrap_or(55 * MIB),
+            // The other half of the descriptors is for segments and peers.
+            max_connections: given.number("max.connections", 0..=INT)?.unwrap_or(INT).min(host.max_open_files / 2),
+            max_idle: given.millis("connections.max.idle.ms", 600_000)?,
+            producer_expiry: given.millis("producer.id.expiration.ms", 24 * 3600 * 1000)?,
+            ignored: vec![],
+        };
+        if config.heartbeat_interval * 2 > config.session_timeout {
+            let limit = config.session_timeout.as_millis();
+            return Err(invalid(
+                "broker.heartbeat.interval.ms",
+                format!("must be at most half of broker.session.timeout.ms ({limit})"),
+            ));
+        }
+        config.ignored = properties.ignored()?;
+        Ok(config)
+    }
+
+    /// A part of one shard's memory, in twelfths.
+    pub(crate) fn shard_memory(&self, twelfths: usize) -> usize {
+        self.memory_bytes / self.shards.len() / 12 * twelfths
+    }
+}
+
+fn data_directory(given: &mut Properties) -> Result<PathBuf, ConfigError> {
+    let (several, one) = (given.list("log.dirs"), given.text("log.dir"));
+    if several.len() > 1 {
+        return Err(invalid(
+            "log.dirs",
+            "a node uses one directory; to use several disks, join them in one file system",
+        ));
+    }
+    let directory = PathBuf::from(several.into_iter().next().or(one).unwrap_or("ringwake-data".into()));
+    match given.text("metadata.log.dir") {
+        Some(other) if directory != *other => {
+            Err(invalid("metadata.log.dir", "the controller's log is kept in log.dirs; remove this"))
+        }
+        _ => Ok(directory),
+    }
+}
+
+/// Nodes start at different cores, so that those that share a machine do not all crowd its first ones.
+fn shards(given: &mut Properties, node: NodeId, host: &Host) -> Result<Vec<Option<usize>>, ConfigError> {
+    const KEY: &str = "shard.cores";
+    let (listed, allowed) = (given.list(KEY), &host.cores);
+    let unpinned = matches!(&listed[..], [only] if only.eq_ignore_ascii_case("any"));
+    let core = |text: &String| {
+        let refusal = || {
+            invalid(KEY, format!("{text:?} is not \"any\" or one of the cores that this process may use, {allowed:?}"))
+        };
+        text.parse().ok().filter(|core| allowed.contains(core)).ok_or_else(refusal)
+    };
+    let cores = if unpinned || listed.is_empty() {
+        allowed.to_vec()
+    } else {
+        listed.iter().map(core).collect::<Result<_, _>>()?
+    };
+    let count =
+        given.number("num.shards", 1..=MAX_SHARDS)?.unwrap_or(cores.len().min(host.usable_cores).min(MAX_SHARDS));
+    Ok((0..count).map(|shard| (!unpinned).then(|| cores[(node.0 as usize * count + shard) % cores.len()])).collect())
+}

@@ -1,0 +1,197 @@
+//! Roles, listeners and voters, from Kafka's settings for them.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ringwake_runtime::net::Address;
+use ringwake_wire::NodeId;
+
+use super::properties::{ConfigError, Properties, invalid};
+
+const LOOPBACK: &str = "127.0.0.1";
+const EVERY_INTERFACE: &str = "0.0.0.0";
+const DEFAULT_PORT: u16 = 9092;
+/// A node with no controller listener takes its peers' connections this far above its clients' port.
+pub const PEER_PORT_OFFSET: u16 = 10_000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub bind: Address,
+    pub advertised: Address,
+}
+
+#[derive(Clone, Debug)]
+pub struct Network {
+    pub is_broker: bool,
+    pub is_voter: bool,
+    /// By listener name.
+    pub clients: BTreeMap<String, Endpoint>,
+    pub peers: Endpoint,
+    pub voters: Vec<Address>,
+    /// Those of the voters that are listed with their ids.
+    pub voter_addresses: BTreeMap<NodeId, Address>,
+}
+
+fn is_wildcard(host: &str) -> bool {
+    host.is_empty() || host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified())
+}
+
+fn is_loopback(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+}
+
+fn named_addresses(properties: &mut Properties, key: &'static str) -> Result<Vec<(String, Address)>, ConfigError> {
+    let mut parsed = Vec::<(String, Address)>::new();
+    for item in properties.list(key) {
+        let (name, address) =
+            item.split_once("://").ok_or_else(|| invalid(key, format!("{item:?} is not NAME://HOST:PORT")))?;
+        let name = name.to_uppercase();
+        if parsed.iter().any(|(other, _)| *other == name) {
+            return Err(invalid(key, format!("{name} is listed twice")));
+        }
+        parsed.push((name, address.parse().map_err(|cause| invalid(key, cause))?));
+    }
+    Ok(parsed)
+}
+
+/// Whether the node is a broker, and whether it is a voter.
+fn roles(properties: &mut Properties) -> Result<(bool, bool), ConfigError> {
+    let roles: Vec<_> = properties.list("process.roles").iter().map(|role| role.to_lowercase()).collect();
+    if let Some(unknown) = roles.iter().find(|role| !["broker", "controller"].contains(&role.as_str())) {
+        return Err(invalid("process.roles", format!("{unknown:?} is neither broker nor controller")));
+    }
+    let has = |role: &str| roles.is_empty() || roles.iter().any(|listed| listed == role);
+    Ok((has("broker"), has("controller")))
+}
+
+fn voters(properties: &mut Properties) -> Result<Vec<(Option<NodeId>, Address)>, ConfigError> {
+    const WITH_IDS: &str = "controller.quorum.voters";
+    const WITHOUT_IDS: &str = "controller.quorum.bootstrap.servers";
+    let (with_ids, without_ids, mut voters) = (properties.list(WITH_IDS), properties.list(WITHOUT_IDS), vec![]);
+    let (key, items) = if with_ids.is_empty() { (WITHOUT_IDS, without_ids) } else { (WITH_IDS, with_ids) };
+    for item in items {
+        let (id, address) = match item.split_once('@').map(|(id, address)| (id.trim().parse(), address)) {
+            Some((Ok(id), address)) if key == WITH_IDS => (Some(NodeId(id)), address),
+            _ if key == WITH_IDS => return Err(invalid(key, format!("{item:?} is not ID@HOST:PORT"))),
+            _ => (None, item.as_str()),
+        };
+        let address: Address = address.to_lowercase().parse().map_err(|cause| invalid(key, cause))?;
+        if address.host.is_empty() {
+            return Err(invalid(key, format!("{item:?} has no host")));
+        } else if voters.iter().any(|(other_id, other)| *other == address || (id.is_some() && *other_id == id)) {
+            return Err(invalid(key, format!("{item:?} repeats an id or an address")));
+        }
+        voters.push((id, address));
+    }
+    Ok(voters)
+}
+
+fn check_plaintext(properties: &mut Properties, names: &[&String]) -> Result<(), ConfigError> {
+    const KEY: &str = "listener.security.protocol.map";
+    let mut protocols = BTreeMap::new();
+    for item in properties.list(KEY) {
+        let (name, protocol) =
+            item.split_once(':').ok_or_else(|| invalid(KEY, format!("{item:?} is not NAME:PROTOCOL")))?;
+        protocols.insert(name.trim().to_uppercase(), protocol.trim().to_uppercase());
+    }
+    for name in names {
+        let by_name = ["SSL", "SASL_PLAINTEXT", "SASL_SSL"].contains(&name.as_str()).then_some(*name);
+        if let Some(protocol) = protocols.get(*name).or(by_name).filter(|protocol| *protocol != "PLAINTEXT") {
+            return Err(invalid("listeners", format!("{name} uses {protocol}, and only PLAINTEXT is supported")));
+        }
+    }
+    Ok(())
+}
+
+impl Network {
+    /// `host_name` is advertised for a listener on every interface that has no advertised address.
+    pub(super) fn take(properties: &mut Properties, node: NodeId, host_name: &str) -> Result<Self, ConfigError> {
+        let ((is_broker, is_voter), voters) = (roles(properties)?, voters(properties)?);
+        let (mut listeners, advertised) =
+            (named_addresses(properties, "listeners")?, named_addresses(properties, "advertised.listeners")?);
+        let mut peer_names: Vec<_> =
+            properties.list("controller.listener.names").iter().map(|name| name.to_uppercase()).collect();
+        peer_names.extend(peer_names.is_empty().then(|| "CONTROLLER".into()));
+        if listeners.is_empty() && is_broker {
+            listeners.push(("PLAINTEXT".into(), Address::new(LOOPBACK, DEFAULT_PORT)));
+        }
+        check_plaintext(properties, &listeners.iter().map(|(name, _)| name).chain(&peer_names).collect::<Vec<_>>())?;
+        let advertised_as =
+            |name: &str| advertised.iter().find(|(other, _)| other == name).map(|(_, address)| address.clone());
+        if let Some((name, _)) = advertised.iter().find(|(name, _)| listeners.iter().all(|(other, _)| other != name)) {
+            return Err(invalid("advertised.listeners", format!("{name} is not one of the listeners")));
+        } else if advertised.iter().any(|(_, address)| !address.host.is_empty() && is_wildcard(&address.host)) {
+            return Err(invalid("advertised.listeners", "nobody can connect to an address that means every interface"));
+        }
+        let endpoint = |bind: &Address, advertised: Option<Address>, bind_host: &str, advertised_host: &str| {
+            let advertised = advertised.unwrap_or(bind.clone());
+            let or = |address: &Address, vague: bool, host: &str| {
+                if vague { Address::new(host, address.port) } else { address.clone() }
+            };
+            Endpoint {
+                bind: or(bind, bind.host.is_empty(), bind_host),
+                advertised: or(&advertised, is_wildcard(&advertised.host), advertised_host),
+            }
+        };
+        let (for_peers, for_clients): (Vec<_>, Vec<_>) =
+            listeners.iter().partition(|(name, _)| peer_names.contains(name));
+        if for_clients.is_empty() == is_broker {
+            let cause = if is_broker {
+                "a broker needs one for clients"
+            } else {
+                "a node that is only a controller serves no clients"
+            };
+            return Err(invalid("listeners", cause));
+        }
+        let client = |(name, bind): &&(String, Address)| {
+            (name.clone(), endpoint(bind, advertised_as(name), EVERY_INTERFACE, host_name))
+        };
+        let clients: BTreeMap<_, _> = for_clients.iter().map(client).collect();
+
+        let inter_broker = match properties.text("inter.broker.listener.name").map(|name| name.to_uppercase()) {
+            Some(name) if is_broker => {
+                Some(*for_clients.iter().find(|(other, _)| *other == name).ok_or_else(|| {
+                    invalid("inter.broker.listener.name", format!("{name} is not one of the listeners for clients"))
+                })?)
+            }
+            _ => for_clients.first().copied(),
+        };
+        let as_voter = voters.iter().find(|(id, _)| *id == Some(node)).map(|(_, address)| address.clone());
+        if voters.iter().any(|(id, _)| id.is_some()) && as_voter.is_some() != is_voter {
+            let cause =
+                if is_voter { "is a controller and must be listed" } else { "is listed but is not a controller" };
+            return Err(invalid(
+                "controller.quorum.voters",
+                format!("node {node} {cause}; see process.roles and node.id"),
+            ));
+        } else if voters.is_empty() && !is_voter {
+            return Err(invalid("controller.quorum.voters", "a node that is only a broker needs this list"));
+        }
+        let (peer_bind, peer_advertised) = match (for_peers.first(), inter_broker) {
+            (Some((name, bind)), _) => (bind.clone(), as_voter.or(advertised_as(name))),
+            (None, Some((_, bind))) => {
+                let too_high = || {
+                    invalid(
+                        "listeners",
+                        format!("port {} leaves no port {PEER_PORT_OFFSET} above it for peers", bind.port),
+                    )
+                };
+                (Address::new(&bind.host, bind.port.checked_add(PEER_PORT_OFFSET).ok_or_else(too_high)?), as_voter)
+            }
+            (None, None) => {
+                return Err(invalid("listeners", "a controller needs one that controller.listener.names names"));
+            }
+        };
+        let peers = match voters.iter().all(|(_, address)| is_loopback(&address.host)) {
+            true => endpoint(&peer_bind, peer_advertised, LOOPBACK, LOOPBACK),
+            false => {
+                let host = inter_broker.map_or(host_name, |(name, _)| &clients[name].advertised.host);
+                endpoint(&peer_bind, peer_advertised, EVERY_INTERFACE, host)
+            }
+        };
+        let voter_addresses = voters.iter().filter_map(|(id, address)| Some(((*id)?, address.clone()))).collect();
+        let mut voters: Vec<_> = voters.into_iter().map(|(_, address)| address).collect();
+        voters.extend(voters.is_empty().then(|| peers.advertised.clone()));
+        Ok(Self { is_broker, is_voter, clients, peers, voters, voter_addresses })
+    }
+}

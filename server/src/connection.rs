@@ -1,0 +1,172 @@
+//! A client's connection. Requests are read while earlier ones wait, and answered in order.
+//!
+//! A produce request is dispatched as soon as it is read. Any other runs when its turn to be answered comes, so it
+//! sees what earlier ones did, and a connection never holds more than one large answer.
+
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::poll_immediate;
+use kafka_protocol::messages::ApiKey;
+use ringwake_runtime::net::Socket;
+use ringwake_runtime::sync::{Budget, Charge, Queue, race};
+use ringwake_runtime::{now, sleep, spawn};
+use ringwake_wire::codec::Envelope;
+use ringwake_wire::frame::{Frame, FrameReader};
+
+use crate::api::{self, Context, PendingAnswer};
+use crate::shard::{Reply, Shard};
+
+/// How much one connection may have read and not answered.
+const WINDOW_BYTES: usize = 8 << 20;
+/// What a produce request counts for at least, and what any other counts for, in the window.
+const LEAST_PRODUCE_BYTES: usize = 2 << 10;
+const OTHER_REQUEST_BYTES: usize = WINDOW_BYTES / 4;
+/// A request this small is read even when memory is spent, if its connection has no other.
+const SMALL_REQUEST_BYTES: usize = 4 << 10;
+const ANSWERS_PER_SEND: usize = 256;
+/// While memory is spent, a client that holds some may stand still this long, and take this long over one frame.
+pub const PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE_PER_FRAME: Duration = Duration::from_secs(10);
+
+struct Admitted {
+    answer: PendingAnswer,
+    _charges: [Option<Charge>; 3],
+}
+
+struct Connection {
+    context: Context,
+    socket: Socket,
+    window: Rc<Budget>,
+    answers: Queue<Admitted>,
+}
+
+/// `closed` is dropped when the connection ends.
+pub fn start(shard: &Rc<Shard>, socket: Socket, listener: Arc<str>, closed: Reply<()>) {
+    let context =
+        Context { shard: shard.clone(), listener, connection: shard.next_serial(), is_closing: Rc::default() };
+    let connection = Connection { context, socket, window: Budget::new(WINDOW_BYTES), answers: Queue::default() };
+    let serve = async move {
+        if let Err(error) = race(connection.read_requests(), connection.write_answers()).await
+            && error.kind() == io::ErrorKind::InvalidData
+        {
+            tracing::warn!("closed a client's connection: {}", error.to_string().escape_debug());
+        }
+        drop(closed);
+    };
+    spawn(serve).detach();
+}
+
+impl Connection {
+    async fn read_requests(&self) -> io::Result<()> {
+        let shard = &self.context.shard;
+        let (chunks, copied) = (shard.budgets.receive_chunks.clone(), shard.metrics.copied_bytes.clone());
+        let mut frames = FrameReader::new(shard.config.max_request_bytes, chunks, copied);
+        let reading = async {
+            loop {
+                self.window.wait_for_room().await;
+                let (frame, memory, overdraft) = self.next_frame(&mut frames).await?;
+                let (size, envelope) = (frame.bytes.len(), Envelope::open(frame.bytes)?);
+                let least = if envelope.api == ApiKey::Produce { LEAST_PRODUCE_BYTES } else { OTHER_REQUEST_BYTES };
+                let charges = [Some(self.window.charge(size.max(least))), Some(memory), overdraft];
+                let answer = api::dispatch(&self.context, envelope, frame.backing).await?;
+                self.answers.push(Admitted { answer, _charges: charges });
+            }
+        };
+        let ended: io::Result<()> = reading.await;
+        // What was read still takes memory until it is done with, and a client may close its side and still listen.
+        self.context.is_closing.set(true);
+        self.window.wait_until_unused().await;
+        ended
+    }
+
+    /// Memory is charged as bytes arrive, so that claiming a length costs nothing.
+    async fn next_frame(&self, frames: &mut FrameReader) -> io::Result<(Frame, Charge, Option<Charge>)> {
+        let budgets = &self.context.shard.budgets;
+        let (mut memory, mut overdraft, mut waited) = (budgets.requests.charge(0), None, Duration::ZERO);
+        loop {
+            if let Some(frame) = frames.take()? {
+                memory.set(frame.bytes.len());
+                return Ok((frame, memory, overdraft));
+            }
+            let is_large = frames.needed()? > SMALL_REQUEST_BYTES;
+            memory.set(if is_large { frames.buffered() } else { 0 });
+            if budgets.requests.available() == 0 && overdraft.is_none() {
+                let room = async {
+                    budgets.requests.wait_for_room().await;
+                    None
+                };
+                let exception = async {
+                    self.window.wait_until_unused().await;
+                    if is_large { Some(budgets.overdraft.acquire(1).await) } else { None }
+                };
+                overdraft = race(room, exception).await;
+            }
+            let began = now();
+            self.unless_stalled(is_large.then_some(waited), frames.fill(&self.socket)).await?;
+            waited += if is_large { now() - began } else { Duration::ZERO };
+        }
+    }
+
+    async fn write_answers(&self) -> io::Result<()> {
+        let mut next = None;
+        loop {
+            let mut first = match next.take() {
+                Some(admitted) => admitted,
+                None => self.answers.pop().await,
+            };
+            let mut answer = (&mut first.answer).await?;
+            let mut answered = vec![first];
+            // Produce answers that are ready go out together.
+            while answer.memory.is_none()
+                && answered.len() < ANSWERS_PER_SEND
+                && let Some(mut admitted) = self.answers.try_pop()
+            {
+                let Some(ready) = poll_immediate(&mut admitted.answer).await else {
+                    next = Some(admitted);
+                    break;
+                };
+                let ready = ready?;
+                answer.parts.extend(ready.parts);
+                answer.memory = ready.memory;
+                answered.push(admitted);
+            }
+            self.send(answer.parts).await?;
+        }
+    }
+
+    async fn send(&self, mut parts: Vec<Bytes>) -> io::Result<()> {
+        let began = now();
+        while !parts.is_empty() {
+            parts = self.unless_stalled(Some(now() - began), self.socket.send_some(parts)).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives up on a client that has been idle too long, or that holds memory which others wait for. `holding` is
+    /// how long it has already taken over the frame that holds it.
+    async fn unless_stalled<T>(
+        &self,
+        holding: Option<Duration>,
+        transfer: impl Future<Output = io::Result<T>>,
+    ) -> io::Result<T> {
+        let (shard, began) = (&self.context.shard, now());
+        let stalled = async {
+            let Some(taken) = holding else {
+                sleep(shard.config.max_idle).await;
+                return Err(io::ErrorKind::TimedOut.into());
+            };
+            if taken < PATIENCE_PER_FRAME {
+                sleep(PATIENCE).await;
+            }
+            while !shard.budgets.are_spent() && now() < began + shard.config.max_idle {
+                sleep(PATIENCE).await;
+            }
+            Err(io::Error::new(io::ErrorKind::InvalidData, "it stood still in the middle of a frame"))
+        };
+        race(transfer, stalled).await
+    }
+}

@@ -1,0 +1,186 @@
+//! A broker's standing with the controller: it registers, sends heartbeats, and passes the metadata that comes back
+//! to its shards.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use ringwake_controller::decide::Registration;
+use ringwake_controller::protocol::{Fitness, Heartbeat, Registered, Update};
+use ringwake_controller::{Broker, ControllerClient, Image};
+use ringwake_log::{CleanStop, DataDirectory, StoredLog};
+use ringwake_runtime::mesh::Mesh;
+use ringwake_runtime::sync::{Event, race};
+use ringwake_runtime::{now, sleep, timeout};
+use ringwake_wire::{BrokerEpoch, PartitionId};
+use uuid::Uuid;
+
+use crate::shard::Shard;
+use crate::{Config, NodeError};
+
+/// How much longer than its wait a heartbeat may take before another voter is tried.
+const HEARTBEAT_SLACK: Duration = Duration::from_millis(500);
+/// For an answer that holds the whole image.
+const FIRST_HEARTBEAT_SLACK: Duration = Duration::from_secs(2);
+const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// How many times the controller must find this node id in use, each after a session's wait, to be believed.
+const IN_USE_TRIES: u32 = 3;
+const WAITING_NOTICE_AFTER: Duration = Duration::from_secs(5);
+
+pub struct Membership {
+    pub cluster: Uuid,
+    pub run: BrokerEpoch,
+    config: Arc<Config>,
+    controller: ControllerClient,
+    image: RefCell<Arc<Image>>,
+    fitness: Cell<Fitness>,
+    /// A heartbeat that said so has been answered.
+    resigned: Cell<bool>,
+    changed: Event,
+}
+
+impl Membership {
+    pub async fn join(
+        config: Arc<Config>,
+        directory: &DataDirectory,
+        incarnation: u64,
+        stored: &BTreeMap<PartitionId, StoredLog>,
+    ) -> Result<Self, NodeError> {
+        let logs: BTreeMap<_, _> = stored.iter().map(|(id, log)| (*id, log.end())).collect();
+        let clean_stop = directory.clean_stop().await.map(|CleanStop { broker_epoch, logs: left }| {
+            (broker_epoch, left.iter().filter(|(id, end)| logs.get(id) != Some(end)).map(|(id, _)| *id).collect())
+        });
+        let network = &config.network;
+        let broker = Broker {
+            incarnation,
+            directory: directory.identity().directory,
+            listeners: network
+                .clients
+                .iter()
+                .map(|(name, endpoint)| (name.clone(), endpoint.advertised.clone()))
+                .collect(),
+            peer_address: network.peers.advertised.clone(),
+            rack: config.rack.clone(),
+            shards: config.shards.len() as u32,
+            ..Broker::default()
+        };
+        let (node, cluster) = (config.node, directory.identity().cluster);
+        let registration = Registration { node, cluster, broker, replaces: None, clean_stop, logs };
+        let controller = ControllerClient::new(network.voters.clone());
+        let tell_of_waiting = async {
+            sleep(WAITING_NOTICE_AFTER).await;
+            tracing::warn!("node {node} is waiting for a controller; a majority of the voters must be up");
+            std::future::pending().await
+        };
+        let (cluster, run) = race(register(&controller, registration, &config), tell_of_waiting).await?;
+        directory.join(cluster).await?;
+        let (image, resigned, changed) = Default::default();
+        Ok(Self { cluster, run, config, controller, image, fitness: Cell::new(Fitness::Fit), resigned, changed })
+    }
+
+    pub async fn wait_for_metadata(&self) {
+        self.changed.wait_until(|| self.image.borrow().version > 0).await;
+    }
+
+    /// Has the controller take this broker out of service, and waits until the shards have been told.
+    pub async fn resign(&self) {
+        self.set_fitness(Fitness::Stopping);
+        self.changed.wait_until(|| self.resigned.get()).await;
+    }
+
+    fn set_fitness(&self, fitness: Fitness) {
+        if self.fitness.get() != Fitness::Stopping && self.fitness.replace(fitness) != fitness {
+            self.changed.notify();
+        }
+    }
+
+    /// Runs until the broker has lost its place in the cluster. `stored` goes to the shards with the first image.
+    pub async fn keep_up(&self, shards: &Rc<Mesh<Shard>>, stored: BTreeMap<PartitionId, StoredLog>) -> NodeError {
+        race(self.send_heartbeats(shards, stored), self.watch_disk(shards)).await
+    }
+
+    async fn send_heartbeats(
+        &self,
+        shards: &Rc<Mesh<Shard>>,
+        mut stored: BTreeMap<PartitionId, StoredLog>,
+    ) -> NodeError {
+        let (node, wait) = (self.config.node, self.config.heartbeat_interval);
+        loop {
+            let (version, fitness, sent_at) = (self.image.borrow().version, self.fitness.get(), now());
+            let beat = Heartbeat { cluster: self.cluster, node, epoch: self.run, fitness, version, wait };
+            let limit = wait + if version == 0 { FIRST_HEARTBEAT_SLACK } else { HEARTBEAT_SLACK };
+            let outdated = async {
+                self.changed.wait_until(|| self.fitness.get() != fitness).await;
+                None
+            };
+            match race(self.controller.try_ask(&beat, limit), outdated).await {
+                None => continue,
+                Some(Update::Superseded) => {
+                    return NodeError::Cluster(format!(
+                        "another process has taken the place of node {node}; is node.id unique?"
+                    ));
+                }
+                Some(Update::Image(image)) => drop(self.image.replace(image)),
+                Some(Update::Decisions(decisions)) => {
+                    decisions.iter().for_each(|records| Arc::make_mut(&mut self.image.borrow_mut()).apply(records));
+                }
+            }
+            let (image, lease) = (self.image.borrow().clone(), sent_at + self.config.session_timeout);
+            for (id, log) in std::mem::take(&mut stored) {
+                // A log that the image no longer lists goes to the first shard, which deletes it.
+                let owner = image.partition(id).and_then(|(_, partition)| image.shard_of(partition, node));
+                shards.post(owner.unwrap_or(0), move |shard| shard.adopt(log));
+            }
+            for (index, image) in std::iter::repeat_n(image.clone(), self.config.shards.len()).enumerate() {
+                shards.post(index, move |shard| shard.apply_image(image, lease));
+            }
+            self.resigned.set(fitness == Fitness::Stopping && !image.is_live(node));
+            self.changed.notify();
+        }
+    }
+
+    /// A broker whose disk stalls asks to be fenced, well before its slowness could get a follower evicted.
+    async fn watch_disk(&self, shards: &Rc<Mesh<Shard>>) -> NodeError {
+        let limit = self.config.lag_limits.time / 2;
+        loop {
+            sleep(DISK_CHECK_INTERVAL).await;
+            let ask = |index| shards.call(index, move |shard, reply| reply.send(shard.disk_is_stalled(limit)));
+            let answers = timeout(limit, join_all((0..self.config.shards.len()).map(ask))).await;
+            let stalled = answers.is_none_or(|answers| answers.contains(&Some(true)));
+            if stalled && self.fitness.get() == Fitness::Fit {
+                tracing::error!("the disk has not answered for {limit:?}; giving up leadership until it does");
+            }
+            self.set_fitness(if stalled { Fitness::DiskStalled } else { Fitness::Fit });
+        }
+    }
+}
+
+async fn register(
+    controller: &ControllerClient,
+    mut registration: Registration,
+    config: &Config,
+) -> Result<(Uuid, BrokerEpoch), NodeError> {
+    let mut found_in_use = 0;
+    loop {
+        match controller.ask(&registration, config.session_timeout + FIRST_HEARTBEAT_SLACK).await {
+            Registered::Accepted { cluster, epoch } => return Ok((cluster, epoch)),
+            Registered::MustReplace(previous) => registration.replaces = previous,
+            Registered::InUse(_) if found_in_use < IN_USE_TRIES => found_in_use += 1,
+            Registered::InUse(address) => {
+                let cause =
+                    format!("node.id {} is in use by the broker at {address}; give each node its own", config.node);
+                return Err(NodeError::Cluster(cause));
+            }
+            Registered::OtherCluster => {
+                let directory = config.data_directory.display();
+                let cause = format!(
+                    "{directory} belongs to another cluster than the voters do; check log.dirs and the list of voters"
+                );
+                return Err(NodeError::Cluster(cause));
+            }
+        }
+    }
+}

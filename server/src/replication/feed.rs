@@ -1,0 +1,247 @@
+//! The leader's end of a link.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::rc::{Rc, Weak};
+use std::time::{Duration, Instant};
+
+use ringwake_controller::{Image, peer};
+use ringwake_log::Log;
+use ringwake_replica::Leader;
+use ringwake_runtime::net::Socket;
+use ringwake_runtime::sync::{Budget, Charge, Event, race};
+use ringwake_runtime::{now, sleep, spawn, timeout};
+use ringwake_wire::batch::Entry;
+use ringwake_wire::frame::FrameReader;
+use ringwake_wire::{BrokerEpoch, Epoch, NodeId, Offset, PartitionId};
+
+use super::protocol::{self, Follow, FromFollower, FromLeader, News};
+use crate::shard::Shard;
+
+/// A frame takes no more partitions once it is this large, and no partition gets more in one turn.
+const FRAME_BYTES: usize = 1 << 20;
+/// How many partitions of one link may have old data read from disk and waiting to be sent.
+const COLD_READS: usize = 4;
+const READ_RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Feed {
+    pub follower: NodeId,
+    run: BrokerEpoch,
+    serial: u64,
+    heard_at: Cell<Instant>,
+    /// Requests for an epoch that this shard has not heard of yet.
+    early: RefCell<BTreeMap<PartitionId, Follow>>,
+    /// The subscriptions that have something to send, which take turns.
+    ready: RefCell<VecDeque<Weak<Subscription>>>,
+    diverged: RefCell<Vec<FromLeader>>,
+    work: Event,
+    cold_reads: Rc<Budget>,
+}
+
+/// One follower of one partition in one epoch, whose log has been found to be a prefix of the leader's.
+pub struct Subscription {
+    feed: Weak<Feed>,
+    follower: NodeId,
+    partition: PartitionId,
+    epoch: Epoch,
+    log: Rc<Log>,
+    next: Cell<Offset>,
+    flushed: Cell<Offset>,
+    sent_high_watermark: Cell<Offset>,
+    /// It is in the feed's queue, or its read from disk will put it there.
+    queued: Cell<bool>,
+    read: Cell<Option<(Vec<Entry>, Charge)>>,
+}
+
+impl Subscription {
+    pub fn feed(&self) -> Option<Rc<Feed>> {
+        self.feed.upgrade()
+    }
+
+    pub fn wake(self: &Rc<Self>) {
+        if !self.queued.replace(true)
+            && let Some(feed) = self.feed()
+        {
+            feed.ready.borrow_mut().push_back(Rc::downgrade(self));
+            feed.work.notify();
+        }
+    }
+
+    /// Tells the rules where the follower stands.
+    fn report(&self, rules: &mut Leader, image: &Image) {
+        if let Some(feed) = self.feed() {
+            rules.follower_flushed(
+                self.follower,
+                feed.run,
+                self.flushed.get(),
+                image.is_live_in(self.follower, feed.run),
+            );
+        }
+    }
+
+    /// An idle follower may have become fit to join, and is owed the last high watermark.
+    pub fn tick(self: &Rc<Self>, rules: &mut Leader, image: &Image) {
+        self.report(rules, image);
+        if self.sent_high_watermark.get() < self.log.high_watermark() {
+            self.wake();
+        }
+    }
+
+    /// The next entries, unless they must first be read from disk, which holds no other partition up.
+    fn next_entries(self: &Rc<Self>, cold_reads: &Rc<Budget>) -> Option<Vec<Entry>> {
+        let read = self.read.take().map(|(entries, _)| entries);
+        let Some(entries) = read.or_else(|| self.log.read_cached(self.next.get()..self.log.end(), FRAME_BYTES)) else {
+            let (subscription, log, next, cold_reads) =
+                (Rc::downgrade(self), self.log.clone(), self.next.get(), cold_reads.clone());
+            let read = async move {
+                let slot = cold_reads.acquire(1).await;
+                let read = log.read(next..log.end(), FRAME_BYTES).await.ok().zip(Some(slot));
+                if read.is_none() {
+                    sleep(READ_RETRY_PAUSE).await;
+                }
+                if let Some(subscription) = subscription.upgrade() {
+                    subscription.read.set(read);
+                    subscription.queued.set(false);
+                    subscription.wake();
+                }
+            };
+            spawn(read).detach();
+            return None;
+        };
+        self.next.update(|next| entries.last().map_or(next, Entry::end));
+        self.queued.set(false);
+        if self.next.get() < self.log.end() {
+            self.wake();
+        }
+        Some(entries)
+    }
+}
+
+impl Feed {
+    pub fn new(shard: &Shard, follower: NodeId, run: BrokerEpoch, serial: u64) -> Rc<Self> {
+        let (heard_at, cold_reads, (early, ready, diverged, work)) =
+            (now().into(), Budget::new(COLD_READS), Default::default());
+        let feed = Rc::new(Self { follower, run, serial, heard_at, early, ready, diverged, work, cold_reads });
+        let mut feeds = shard.feeds.borrow_mut();
+        feeds.retain(|feed| feed.strong_count() > 0);
+        feeds.push(Rc::downgrade(&feed));
+        feed
+    }
+
+    pub fn heard_at(&self) -> Instant {
+        self.heard_at.get()
+    }
+
+    pub async fn serve(self: Rc<Self>, shard: &Shard, socket: &Socket, mut frames: FrameReader) -> io::Result<()> {
+        let receive = async {
+            loop {
+                let mut frame = super::receive(socket, &mut frames, &self.heard_at).await?;
+                peer::decode::<Vec<_>>(&mut frame.bytes)?.into_iter().for_each(|message| self.take(shard, message));
+            }
+        };
+        let send = async {
+            loop {
+                let has_work = || !self.ready.borrow().is_empty() || !self.diverged.borrow().is_empty();
+                let idle = timeout(shard.config.heartbeat_interval * 2, self.work.wait_until(has_work)).await.is_none();
+                let (messages, entries) = self.gather();
+                if idle || !messages.is_empty() {
+                    socket.send(protocol::encode(&messages, &entries, &shard.metrics.copied_bytes)).await?;
+                }
+            }
+        };
+        race(race(receive, send), super::fall_silent(shard, &self.heard_at)).await
+    }
+
+    fn gather(&self) -> (Vec<FromLeader>, Vec<Entry>) {
+        let (mut messages, mut all_entries, mut bytes) = (self.diverged.take(), vec![], 0);
+        while bytes < FRAME_BYTES
+            && let Some(subscription) = { self.ready.borrow_mut().pop_front() }
+        {
+            let Some(subscription) = subscription.upgrade() else { continue };
+            let Some(entries) = subscription.next_entries(&self.cold_reads) else { continue };
+            let high_watermark = subscription.log.high_watermark();
+            subscription.sent_high_watermark.set(high_watermark);
+            let news = News::Records { high_watermark, batches: protocol::describe(&entries) };
+            messages.push(FromLeader { partition: subscription.partition, epoch: subscription.epoch, news });
+            bytes += entries.iter().map(|entry| entry.batch.size()).sum::<usize>();
+            all_entries.extend(entries);
+        }
+        (messages, all_entries)
+    }
+
+    fn is_source_of(&self, subscription: &Subscription) -> bool {
+        std::ptr::eq(subscription.feed.as_ptr(), self)
+    }
+
+    fn take(self: &Rc<Self>, shard: &Shard, message: FromFollower) {
+        match message {
+            FromFollower::Follow(follow) => self.subscribe(shard, follow),
+            FromFollower::Flushed { partition, epoch, flushed } => {
+                let Some(partition) = shard.partition(partition) else { return };
+                shard.lead(&partition, |leading| {
+                    let mut subscriptions =
+                        leading.subscriptions.iter().filter(|subscription| subscription.epoch == epoch);
+                    if let Some(subscription) = subscriptions.find(|subscription| self.is_source_of(subscription)) {
+                        subscription.flushed.set(flushed.min(subscription.next.get()));
+                        subscription.report(&mut leading.rules, &shard.image());
+                    }
+                });
+            }
+            FromFollower::Unfollow(id) => {
+                self.early.borrow_mut().remove(&id);
+                if let Some(partition) = shard.partition(id) {
+                    shard.lead(&partition, |leading| {
+                        leading.subscriptions.retain(|subscription| !self.is_source_of(subscription))
+                    });
+                }
+            }
+        }
+    }
+
+    pub fn retry_early_follow(self: &Rc<Self>, shard: &Shard, id: PartitionId) {
+        let follow = self.early.borrow_mut().remove(&id);
+        follow.into_iter().for_each(|follow| self.subscribe(shard, follow));
+    }
+
+    fn subscribe(self: &Rc<Self>, shard: &Shard, follow: Follow) {
+        let Follow { partition: id, epoch, end, flushed } = follow;
+        let leads_in_epoch = |partition: &Rc<crate::shard::Partition>| {
+            partition.leading().is_some_and(|leading| leading.rules.epoch() == epoch)
+        };
+        let Some(partition) = shard.partition(id).filter(leads_in_epoch) else {
+            self.early.borrow_mut().insert(id, follow);
+            return;
+        };
+        let log = &partition.log;
+        let divergence = log.history().epochs.divergence(end, log.end());
+        shard.lead(&partition, |leading| {
+            let mut feeds = leading.subscriptions.iter().filter_map(|subscription| subscription.feed());
+            if feeds.any(|other| other.follower == self.follower && (other.run, other.serial) > (self.run, self.serial))
+            {
+                return;
+            }
+            leading.subscriptions.retain(|subscription| subscription.follower != self.follower);
+            if let Some(leader_end) = divergence {
+                self.diverged.borrow_mut().push(FromLeader { partition: id, epoch, news: News::Diverged(leader_end) });
+                return self.work.notify();
+            }
+            let subscription = Rc::new(Subscription {
+                feed: Rc::downgrade(self),
+                follower: self.follower,
+                partition: id,
+                epoch,
+                log: log.clone(),
+                next: end.offset.into(),
+                flushed: flushed.into(),
+                sent_high_watermark: Cell::default(),
+                queued: Cell::new(false),
+                read: Cell::new(None),
+            });
+            subscription.report(&mut leading.rules, &shard.image());
+            subscription.wake();
+            leading.subscriptions.push(subscription);
+        });
+        shard.stir(&partition);
+    }
+}

@@ -1,0 +1,95 @@
+//! The messages between a follower's shard and a leader's. Each frame holds a list of them; an empty list is a sign
+//! of life. Every message names the leader epoch that it belongs to, and is dropped in any other.
+
+use std::io;
+use std::ops::Range;
+
+use bytes::Bytes;
+use ringwake_controller::peer;
+use ringwake_runtime::buffer::Counter;
+use ringwake_wire::batch::{Batch, Entry};
+use ringwake_wire::codec::malformed;
+use ringwake_wire::frame::Frame;
+use ringwake_wire::{BrokerEpoch, Epoch, LogEnd, NodeId, Offset, PartitionId};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+#[derive(Serialize, Deserialize)]
+pub struct Hello {
+    pub cluster: Uuid,
+    pub purpose: Purpose,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Purpose {
+    /// A connection with a higher run and serial replaces one with a lower.
+    Follow { node: NodeId, run: BrokerEpoch, serial: u64 },
+    /// Asks any replica for one frame of entries from this range.
+    Repair(PartitionId, Range<Offset>),
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Follow {
+    pub partition: PartitionId,
+    pub epoch: Epoch,
+    pub end: LogEnd,
+    pub flushed: Offset,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum FromFollower {
+    Follow(Follow),
+    Flushed { partition: PartitionId, epoch: Epoch, flushed: Offset },
+    Unfollow(PartitionId),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FromLeader {
+    pub partition: PartitionId,
+    pub epoch: Epoch,
+    pub news: News,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum News {
+    /// The batches' bodies follow the frame's messages, in order.
+    Records { high_watermark: Offset, batches: Vec<Described> },
+    /// The leader's largest epoch that is not above the follower's last, and its end.
+    Diverged(LogEnd),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Described {
+    offset: Offset,
+    epoch: Epoch,
+    max_timestamp: i64,
+    length: u32,
+}
+
+pub fn describe(entries: &[Entry]) -> Vec<Described> {
+    let describe = |Entry { offset, epoch, batch }: &Entry| Described {
+        offset: *offset,
+        epoch: *epoch,
+        max_timestamp: batch.max_timestamp(),
+        length: batch.body().len() as u32,
+    };
+    entries.iter().map(describe).collect()
+}
+
+/// A frame of `message` followed by the bodies of the entries that it describes.
+pub fn encode(message: &impl Serialize, entries: &[Entry], copied: &Counter) -> Vec<Bytes> {
+    let mut frame = peer::encode(message);
+    entries.iter().for_each(|entry| frame.payload(entry.batch.body()));
+    copied.add(frame.copied());
+    frame.finish()
+}
+
+impl Described {
+    /// Takes the batch's body off the front of what is left of a frame, and checks it.
+    pub fn take_from(&self, frame: &mut Frame) -> io::Result<Entry> {
+        let body = frame.bytes.split_to(frame.bytes.len().min(self.length as usize));
+        let batch = Batch::verified(body, self.max_timestamp, frame.backing)
+            .ok_or_else(|| malformed("a batch arrived damaged"))?;
+        Ok(Entry { offset: self.offset, epoch: self.epoch, batch })
+    }
+}

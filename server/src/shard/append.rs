@@ -1,0 +1,157 @@
+//! A produce request's part on an owner shard: appending, and answering once the batch is flushed or committed.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use ringwake_replica::Admission;
+use ringwake_runtime::now;
+use ringwake_wire::batch::{Batch, Entry};
+use ringwake_wire::{ErrorCode, Offset, PartitionId, Refusal};
+
+use super::{Leading, Partition, Phase, Reply, Shard};
+
+/// While followers are far behind, a producer that needs only a flush waits this long at most for them too.
+const SLOWDOWN: Duration = Duration::from_millis(400);
+
+/// What an answer waits for. With `acks=0` it is never sent, and only frees the request's memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Acks {
+    Leader,
+    All,
+}
+
+/// The offset of each batch's first record.
+pub type Appended = Vec<Result<Offset, Refusal>>;
+
+/// Sent when the last batch has its outcome.
+struct Outcomes(RefCell<Appended>, Option<Reply<Appended>>);
+
+impl Drop for Outcomes {
+    fn drop(&mut self) {
+        self.1.take().expect("sent once").send(self.0.take());
+    }
+}
+
+/// One batch's place in the answer. Left unset, it says that this broker is not the leader.
+struct Ticket(Rc<Outcomes>, usize);
+
+impl Ticket {
+    fn set(self, outcome: Result<Offset, Refusal>) {
+        self.0.0.borrow_mut()[self.1] = outcome;
+    }
+}
+
+pub(super) struct Append {
+    batch: Batch,
+    acks: Acks,
+    deadline: Instant,
+    ticket: Ticket,
+}
+
+pub(super) struct Waiter {
+    offset: Offset,
+    pub end: Offset,
+    pub needs_commit: bool,
+    pub deadline: Instant,
+    ticket: Ticket,
+}
+
+impl Waiter {
+    pub fn succeed(self) {
+        self.ticket.set(Ok(self.offset));
+    }
+
+    pub fn fail(self, refusal: Refusal) {
+        self.ticket.set(Err(refusal));
+    }
+
+    pub fn enqueue(self, queue: &mut VecDeque<Self>) {
+        queue.insert(queue.partition_point(|other| other.end <= self.end), self);
+    }
+
+    pub fn take_reached(queue: &mut VecDeque<Self>, reached: Offset) -> impl Iterator<Item = Self> {
+        queue.drain(..queue.partition_point(|waiter| waiter.end <= reached))
+    }
+}
+
+impl Shard {
+    pub fn append(&self, batches: Vec<(PartitionId, Batch)>, acks: Acks, timeout: Duration, reply: Reply<Appended>) {
+        let unset = vec![Err(ErrorCode::NotLeaderOrFollower.into()); batches.len()];
+        let (outcomes, deadline) = (Rc::new(Outcomes(unset.into(), Some(reply))), now() + timeout);
+        for (place, (id, batch)) in batches.into_iter().enumerate() {
+            self.append_one(id, Append { batch, acks, deadline, ticket: Ticket(outcomes.clone(), place) });
+        }
+    }
+
+    pub(super) fn unpark(&self, id: PartitionId) {
+        let parked = self.parked.borrow_mut().remove(&id);
+        parked.into_iter().flatten().for_each(|append| self.append_one(id, append));
+    }
+
+    fn append_one(&self, id: PartitionId, append: Append) {
+        let partition = self.partition(id);
+        let must_wait = match &partition {
+            None => self.opening.borrow().contains(&id) && !self.store.is_short_of_space(),
+            Some(partition) => partition
+                .leading()
+                .is_some_and(|leading| leading.handover.is_some() || self.phase.get() == Phase::Draining),
+        };
+        if must_wait {
+            self.parked.borrow_mut().entry(id).or_default().push(append);
+        } else if let Some(partition) = partition {
+            self.lead(&partition, |leading| self.admit(&partition, leading, append));
+            self.stir(&partition);
+        }
+    }
+
+    fn admit(
+        &self,
+        partition: &Partition,
+        leading: &mut Leading,
+        Append { batch, acks, mut deadline, ticket }: Append,
+    ) {
+        let (log, span) = (&partition.log, i64::from(batch.span()));
+        let (offset, needs_commit) = match self.check(partition, leading, &batch, acks) {
+            Err(refusal) => return ticket.set(Err(refusal)),
+            // A retry is answered as its first try would have been with acks=all.
+            Ok(Admission::Duplicate(offset)) => (offset, true),
+            Ok(Admission::Append) => {
+                let (offset, size) = (log.end(), batch.size());
+                log.append(Entry { offset, epoch: leading.rules.epoch(), batch });
+                self.metrics.appended_bytes.add(size);
+                leading.subscriptions.iter().for_each(|subscription| subscription.wake());
+                if leading.rules.has_min_isr() {
+                    leading.uncommitted.push_back((offset + span, self.budgets.uncommitted.charge(size)));
+                }
+                (offset, acks == Acks::All)
+            }
+        };
+        let slowed = !needs_commit && leading.rules.has_min_isr() && self.budgets.uncommitted.available() == 0;
+        if slowed {
+            deadline = deadline.min(now() + SLOWDOWN);
+        }
+        let queue = if needs_commit || slowed { &mut leading.awaiting_commit } else { &mut leading.awaiting_flush };
+        Waiter { offset, end: offset + span, needs_commit, deadline, ticket }.enqueue(queue);
+    }
+
+    fn check(&self, partition: &Partition, leading: &Leading, batch: &Batch, acks: Acks) -> Result<Admission, Refusal> {
+        let assignment = leading.rules.assignment();
+        if !self.is_in_touch(leading) {
+            Err(Refusal::new(
+                ErrorCode::NotLeaderOrFollower,
+                "this broker is cut off from the controller and its followers",
+            ))
+        } else if acks == Acks::All && !leading.rules.has_min_isr() {
+            let reason = format!("the ISR is {:?}, and min.insync.replicas is {}", assignment.isr, assignment.min_isr);
+            Err(Refusal::new(ErrorCode::NotEnoughReplicas, reason))
+        } else if self.store.is_short_of_space() {
+            Err(Refusal::new(ErrorCode::KafkaStorageError, "the broker is out of disk space or of file descriptors"))
+        } else if batch.sequence().is_some() && partition.log.history_has_gaps() && !partition.repair_was_tried.get() {
+            Err(Refusal::new(ErrorCode::KafkaStorageError, "duplicates cannot be told until the log is repaired"))
+        } else {
+            partition.log.history().producers.admit(batch, partition.inherited_producers_below)
+        }
+    }
+}

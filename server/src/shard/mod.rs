@@ -1,0 +1,240 @@
+//! A shard: one thread that owns some partitions, with their storage and replication links, and some connections.
+//! Other threads reach it only by sending it closures.
+
+mod append;
+mod leading;
+mod partition;
+mod read;
+mod roles;
+mod upkeep;
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::path::PathBuf;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use ringwake_controller::{ControllerClient, Image};
+use ringwake_log::{JournalFile, Log, Notice, StorageError, Store};
+use ringwake_runtime::mesh::{self, Mesh, Seat};
+use ringwake_runtime::sync::{Budget, Event, OnDrop, race};
+use ringwake_runtime::{now, sleep, spawn};
+use ringwake_wire::{BrokerEpoch, LogEnd, PartitionId, ProducerId};
+use uuid::Uuid;
+
+pub use append::{Acks, Appended};
+pub use leading::Leading;
+pub use partition::{Following, Partition, Role};
+pub use read::{Read, ReadOutcome, Watcher};
+
+use crate::replication::{self, Feed, Link, LinkKey};
+use crate::{Config, ShardMetrics};
+
+pub type Reply<R> = mesh::Reply<Shard, R>;
+
+pub struct ShardSetup {
+    pub config: Arc<Config>,
+    pub seat: Seat<Shard>,
+    pub journal: JournalFile,
+    pub partitions: PathBuf,
+    pub metrics: ShardMetrics,
+    pub cluster: Uuid,
+    pub run: BrokerEpoch,
+}
+
+/// The shard's memory for clients. Replication and the logs' tails have shares of their own.
+pub struct Budgets {
+    /// Requests from their first byte until they are answered.
+    pub requests: Rc<Budget>,
+    /// Lets one request finish arriving when `requests` is spent, since half-read ones free nothing.
+    pub overdraft: Rc<Budget>,
+    pub responses: Rc<Budget>,
+    pub receive_chunks: Rc<Budget>,
+    /// What followers have yet to flush. Past it, every producer waits for them.
+    pub uncommitted: Rc<Budget>,
+}
+
+impl Budgets {
+    /// Whether some client is waiting for memory.
+    pub fn are_spent(&self) -> bool {
+        self.requests.available() == 0 || self.responses.available() == 0
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Serving,
+    /// New appends wait for the next leader.
+    Draining,
+    Closed,
+}
+
+pub struct Shard {
+    pub config: Arc<Config>,
+    pub cluster: Uuid,
+    pub run: BrokerEpoch,
+    pub mesh: Rc<Mesh<Shard>>,
+    pub controller: ControllerClient,
+    pub metrics: ShardMetrics,
+    pub budgets: Budgets,
+    pub producer_ids: RefCell<Range<ProducerId>>,
+    /// The links on which this shard follows, and those on which it is followed.
+    pub links: RefCell<BTreeMap<LinkKey, Rc<Link>>>,
+    pub feeds: RefCell<Vec<Weak<Feed>>>,
+    store: Rc<Store>,
+    image: RefCell<Arc<Image>>,
+    /// Until then the controller will not have fenced this broker for silence.
+    lease: Cell<Instant>,
+    partitions: RefCell<BTreeMap<PartitionId, Rc<Partition>>>,
+    /// Logs found on disk, until the first image says what they are.
+    found: RefCell<BTreeMap<PartitionId, Rc<Log>>>,
+    /// Partitions whose logs are being created.
+    opening: RefCell<BTreeSet<PartitionId>>,
+    /// Appends that wait for a partition to open or to change hands, in order.
+    parked: RefCell<BTreeMap<PartitionId, Vec<append::Append>>>,
+    /// Led partitions for which the passing of time matters, and those with a proposal to send.
+    restless: RefCell<BTreeSet<PartitionId>>,
+    proposing: RefCell<BTreeSet<PartitionId>>,
+    upkeep_needed: Event,
+    /// Notified when the image, the phase or a partition's role changes.
+    changed: Event,
+    phase: Cell<Phase>,
+    failure_report: Cell<Option<Reply<StorageError>>>,
+    ended: Cell<bool>,
+    serials: Cell<u64>,
+}
+
+impl Shard {
+    /// The shard thread's main.
+    pub async fn run(ShardSetup { config, seat, journal, partitions, metrics, cluster, run }: ShardSetup) {
+        let budget = |twelfths| Budget::new(config.shard_memory(twelfths));
+        let shard = Rc::new(Self {
+            cluster,
+            run,
+            mesh: Mesh::new(seat),
+            controller: ControllerClient::new(config.network.voters.clone()),
+            budgets: Budgets {
+                requests: budget(3),
+                overdraft: Budget::new(1),
+                responses: budget(2),
+                receive_chunks: budget(1),
+                uncommitted: budget(1),
+            },
+            producer_ids: RefCell::default(),
+            links: RefCell::default(),
+            feeds: RefCell::default(),
+            store: Store::start(&partitions, journal, config.shard_memory(4), metrics.copied_bytes.clone()),
+            image: RefCell::default(),
+            lease: Cell::new(now()),
+            partitions: RefCell::default(),
+            found: RefCell::default(),
+            opening: RefCell::default(),
+            parked: RefCell::default(),
+            restless: RefCell::default(),
+            proposing: RefCell::default(),
+            upkeep_needed: Event::default(),
+            changed: Event::default(),
+            phase: Cell::new(Phase::Serving),
+            failure_report: Cell::new(None),
+            ended: Cell::new(false),
+            serials: Cell::new(0),
+            metrics,
+            config,
+        });
+        // Roles and links refer to each other and to the shard.
+        let _let_go = OnDrop(|| shard.give_up_roles());
+        let _tasks = (shard.mesh.serve(Some(shard.clone())), shard.start_upkeep());
+        race(shard.changed.wait_until(|| shard.ended.get()), shard.take_notices()).await;
+    }
+
+    async fn take_notices(self: &Rc<Self>) {
+        loop {
+            match self.store.notices.pop().await {
+                Notice::Durable(id) => self.partition(id).into_iter().for_each(|partition| self.on_durable(&partition)),
+                Notice::Damaged(id) => {
+                    self.partition(id).into_iter().for_each(|partition| replication::repair(self, partition))
+                }
+                Notice::Failed(error) => {
+                    let report = self.changed.wait_for(|| self.failure_report.take()).await;
+                    self.phase.set(Phase::Closed);
+                    self.give_up_roles();
+                    report.send(error);
+                    return std::future::pending().await;
+                }
+            }
+        }
+    }
+
+    pub fn image(&self) -> Arc<Image> {
+        self.image.borrow().clone()
+    }
+
+    /// Waits until the shard's image is at least of this version.
+    pub async fn catch_up_to(&self, version: u64) {
+        self.changed.wait_until(|| self.image.borrow().version >= version).await;
+    }
+
+    pub fn partition(&self, id: PartitionId) -> Option<Rc<Partition>> {
+        self.partitions.borrow().get(&id).cloned()
+    }
+
+    /// A number greater than any that this shard gave before.
+    pub fn next_serial(&self) -> u64 {
+        self.serials.replace(self.serials.get() + 1)
+    }
+
+    pub fn disk_is_stalled(&self, limit: Duration) -> bool {
+        self.store.busy_since().is_some_and(|since| now() > since + limit)
+    }
+
+    pub fn report_failure_to(&self, reply: Reply<StorageError>) {
+        self.failure_report.set(Some(reply));
+        self.changed.notify();
+    }
+
+    fn all_partitions(&self) -> Vec<Rc<Partition>> {
+        self.partitions.borrow().values().cloned().collect()
+    }
+
+    /// Holds new appends back, and answers once the followers have all earlier ones.
+    pub fn drain(self: &Rc<Self>, reply: Reply<()>) {
+        self.phase.set(Phase::Draining);
+        let (shard, mut waiting) = (self.clone(), self.all_partitions());
+        let drain = async move {
+            while !waiting.is_empty() && shard.phase.get() == Phase::Draining {
+                waiting.retain(|partition| {
+                    partition.leading().is_some() && partition.log.high_watermark() < partition.log.end()
+                });
+                sleep(Duration::from_millis(1)).await;
+            }
+            reply.send(());
+        };
+        spawn(drain).detach();
+    }
+
+    /// Stops all writing, flushes everything, and answers with where each log ends.
+    pub fn close(self: &Rc<Self>, reply: Reply<Vec<(PartitionId, LogEnd)>>) {
+        self.phase.set(Phase::Closed);
+        self.give_up_roles();
+        let (shard, partitions) = (self.clone(), self.all_partitions());
+        let close = async move {
+            shard.changed.wait_until(|| partitions.iter().all(|partition| !partition.truncating.get())).await;
+            join_all(partitions.iter().map(|partition| partition.log.settle())).await;
+            reply.send(partitions.iter().map(|partition| (partition.id, partition.log.log_end())).collect());
+        };
+        spawn(close).detach();
+    }
+
+    pub fn end_thread(&self) {
+        self.ended.set(true);
+        self.changed.notify();
+    }
+
+    fn give_up_roles(&self) {
+        self.all_partitions().iter().for_each(|partition| self.set_role(partition, Role::Idle));
+        self.parked.take();
+    }
+}

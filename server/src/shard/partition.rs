@@ -1,0 +1,59 @@
+//! A replica on its owner shard.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::fmt;
+use std::rc::Rc;
+
+use ringwake_log::Log;
+use ringwake_wire::{Epoch, PartitionId, ProducerId};
+
+use super::Leading;
+use crate::replication::Link;
+
+pub struct Partition {
+    pub id: PartitionId,
+    pub topic_name: String,
+    pub inherited_producers_below: ProducerId,
+    pub log: Rc<Log>,
+    pub role: RefCell<Role>,
+    /// It has no role until the truncation is durable.
+    pub truncating: Cell<bool>,
+    pub repairing: Cell<bool>,
+    /// Every peer has been asked for the damaged ranges at least once.
+    pub repair_was_tried: Cell<bool>,
+}
+
+pub enum Role {
+    Idle,
+    Leader(Box<Leading>),
+    Follower(Following),
+}
+
+pub struct Following {
+    pub epoch: Epoch,
+    pub link: Rc<Link>,
+}
+
+impl Partition {
+    pub fn leading(&self) -> Option<RefMut<'_, Leading>> {
+        let leading = RefMut::filter_map(self.role.borrow_mut(), |role| match role {
+            Role::Leader(leading) => Some(&mut **leading),
+            _ => None,
+        });
+        leading.ok()
+    }
+
+    /// The epoch in which it follows on this link.
+    pub fn epoch_on(&self, link: &Link) -> Option<Epoch> {
+        match &*self.role.borrow() {
+            Role::Follower(following) if std::ptr::eq(&*following.link, link) => Some(following.epoch),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Partition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.topic_name, self.id.index)
+    }
+}

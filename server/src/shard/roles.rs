@@ -1,0 +1,183 @@
+//! Makes the shard's partitions what the controller's image says they are.
+
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::time::Instant;
+
+use ringwake_controller::{Image, Topic};
+use ringwake_log::{Log, StoredLog};
+use ringwake_replica::{Assignment, Leader, truncation_point};
+use ringwake_runtime::{now, spawn};
+use ringwake_wire::{LogEnd, PartitionId};
+
+use super::{Following, Leading, Partition, Phase, Role, Shard};
+use crate::replication::{self, Link, LinkKey};
+
+impl Shard {
+    /// Takes a log that was found on disk. It gets its role with the next image.
+    pub fn adopt(self: &Rc<Self>, stored: StoredLog) {
+        self.found.borrow_mut().insert(stored.partition(), self.store.adopt(stored));
+    }
+
+    pub fn apply_image(self: &Rc<Self>, image: Arc<Image>, lease: Instant) {
+        self.lease.set(lease);
+        let before = self.image.replace(image.clone());
+        if before.version == image.version {
+            return;
+        }
+        for (id, log) in self.found.take() {
+            self.take_log(id, log);
+        }
+        let unchanged = |topic: &&Arc<Topic>, other: &Image| {
+            image.defaults == before.defaults
+                && other.topics.get(&topic.id).is_some_and(|other| Arc::ptr_eq(topic, other))
+        };
+        let changed = image.topics.values().filter(|topic| !unchanged(topic, &before));
+        let deleted = before.topics.values().filter(|topic| !image.topics.contains_key(&topic.id));
+        changed.chain(deleted).flat_map(|topic| topic.numbered()).for_each(|(id, _)| self.reconcile(id));
+        self.changed.notify();
+    }
+
+    /// Makes a partition of a log, or deletes the log if the image has no use for it.
+    fn take_log(self: &Rc<Self>, id: PartitionId, log: Rc<Log>) {
+        let image = self.image();
+        let Some((topic, _)) = image.partition(id).filter(|(_, state)| self.owns(&image, state)) else {
+            return spawn(async move { log.delete().await }).detach();
+        };
+        let (topic_name, inherited_producers_below) = (topic.name.clone(), topic.inherited_producers_below);
+        let (role, (truncating, repairing, repair_was_tried)) = (RefCell::new(Role::Idle), Default::default());
+        let partition = Rc::new(Partition {
+            id,
+            topic_name,
+            inherited_producers_below,
+            log,
+            role,
+            truncating,
+            repairing,
+            repair_was_tried,
+        });
+        self.partitions.borrow_mut().insert(id, partition.clone());
+        replication::repair(self, partition);
+    }
+
+    fn owns(&self, image: &Image, state: &ringwake_controller::Partition) -> bool {
+        image.shard_of(state, self.config.node) == Some(self.mesh.index())
+    }
+
+    pub(super) fn reconcile(self: &Rc<Self>, id: PartitionId) {
+        if self.phase.get() == Phase::Closed {
+            return;
+        }
+        let image = self.image();
+        match (self.partition(id), image.partition(id).filter(|(_, state)| self.owns(&image, state))) {
+            (Some(partition), Some((topic, state))) => {
+                partition.log.set_segment_bytes(topic.settings.segment_bytes.unwrap_or(self.config.segment_bytes));
+                if !partition.truncating.get() {
+                    self.assume_role(&partition, &image, topic, state);
+                }
+            }
+            (Some(partition), None) => {
+                self.set_role(&partition, Role::Idle);
+                self.partitions.borrow_mut().remove(&id);
+                spawn(async move { partition.log.delete().await }).detach();
+            }
+            (None, Some((topic, _))) if self.opening.borrow_mut().insert(id) => {
+                let (shard, name) = (self.clone(), topic.name.clone());
+                let open = async move {
+                    shard.take_log(id, shard.store.create(id, &name).await);
+                    shard.opening.borrow_mut().remove(&id);
+                    shard.reconcile(id);
+                    shard.changed.notify();
+                };
+                return spawn(open).detach();
+            }
+            (None, _) => {}
+        }
+        self.unpark(id);
+        let feeds: Vec<_> = self.feeds.borrow().iter().filter_map(Weak::upgrade).collect();
+        feeds.iter().for_each(|feed| feed.retry_early_follow(self, id));
+    }
+
+    fn assume_role(
+        self: &Rc<Self>,
+        partition: &Rc<Partition>,
+        image: &Image,
+        topic: &Topic,
+        state: &ringwake_controller::Partition,
+    ) {
+        let (me, epoch, log) = (self.config.node, state.epoch, &partition.log);
+        match state.leader {
+            None => self.set_role(partition, Role::Idle),
+            Some(leader) if leader == me => {
+                let (replicas, isr, min_isr) = (state.replicas.clone(), state.isr.clone(), image.min_isr(topic, state));
+                let assignment = Assignment { replicas, isr, min_isr, version: state.version };
+                if partition.leading().is_none_or(|leading| leading.rules.epoch() != epoch) {
+                    let rules = Leader::new(me, epoch, assignment.clone(), log.end(), log.high_watermark(), now());
+                    self.set_role(partition, Role::Leader(Leading::new(rules).into()));
+                }
+                self.lead(partition, |leading| {
+                    leading.reassign(partition, assignment);
+                    leading.rules.set_flushed(log.durable_end());
+                });
+                self.stir(partition);
+            }
+            Some(_) if matches!(&*partition.role.borrow(), Role::Follower(following) if following.epoch == epoch) => {}
+            Some(leader) => {
+                self.set_role(partition, Role::Idle);
+                let shard = image.shard_of(state, leader).expect("a leader is a replica");
+                let link = Link::to(self, LinkKey { leader, run: image.brokers[&leader].epoch, shard });
+                link.follow(partition);
+                self.set_role(partition, Role::Follower(Following { epoch, link }));
+            }
+        }
+    }
+
+    /// Producers and consumers that wait on a leader are answered as it is dropped.
+    pub(super) fn set_role(&self, partition: &Partition, role: Role) {
+        if let Role::Follower(following) = partition.role.replace(role) {
+            following.link.unfollow(self, partition.id);
+        }
+    }
+
+    /// The leader has said where the last epoch that both logs may share ends.
+    pub fn cut_diverged(self: &Rc<Self>, partition: Rc<Partition>, leader_end: LogEnd) {
+        let (log, image) = (partition.log.clone(), self.image());
+        let (end, committed) = (log.end(), log.high_watermark());
+        let committed_in = log.history().log_end(committed).epoch;
+        let unclean = image.partition(partition.id).is_some_and(|(_, state)| state.last_unclean_epoch > committed_in);
+        let cut = match truncation_point(&log.history().epochs, end, committed, leader_end, unclean) {
+            Ok(cut) => cut,
+            Err(refusal) => {
+                let cut = refusal.cut;
+                return tracing::error!(
+                    event = "refused_truncation",
+                    "{partition}: the leader lacks the committed offsets from {cut} to {committed}, so this replica keeps \
+                     them and does not follow it"
+                );
+            }
+        };
+        tracing::info!(
+            event = "truncation",
+            "{partition}: dropping {} records from offset {cut} that the leader lacks",
+            end - cut
+        );
+        partition.truncating.set(true);
+        self.set_role(&partition, Role::Idle);
+        let shard = self.clone();
+        let truncate = async move {
+            log.truncate(cut).await;
+            partition.truncating.set(false);
+            shard.reconcile(partition.id);
+            shard.changed.notify();
+        };
+        spawn(truncate).detach();
+    }
+
+    pub(super) fn on_durable(&self, partition: &Partition) {
+        if let Role::Follower(following) = &*partition.role.borrow() {
+            return following.link.report_flushed(partition.id);
+        }
+        self.lead(partition, |leading| leading.rules.set_flushed(partition.log.durable_end()));
+    }
+}

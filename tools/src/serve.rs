@@ -1,0 +1,61 @@
+//! `ringwake serve`: one node.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use ringwake_server::config::{Host, Properties};
+use ringwake_server::{Config, Metrics};
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::signals::stop_on_signal;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A server.properties file, with Kafka's names. Without one, a single broker runs on 127.0.0.1:9092
+    file: Option<PathBuf>,
+    /// Set a property, over the file's
+    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = parse_override)]
+    overrides: Vec<(String, String)>,
+    /// Stop when the process that started this one ends
+    #[arg(long, hide = true)]
+    stop_with_parent: bool,
+}
+
+pub fn parse_override(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("expected KEY=VALUE")
+}
+
+pub fn run(options: &Options) -> anyhow::Result<()> {
+    let stop = stop_on_signal()?;
+    if options.stop_with_parent {
+        set_parent_process_death_signal(Some(Signal::TERM))?;
+    }
+    let mut properties = match &options.file {
+        Some(path) => {
+            let read = || anyhow::Ok(Properties::parse(&std::fs::read(path)?)?);
+            read().with_context(|| format!("cannot read {}", path.display()))?
+        }
+        None => Properties::default(),
+    };
+    for (key, value) in &options.overrides {
+        properties.set(key, value);
+    }
+    let config = Config::new(properties, &host()?)?;
+    let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    tracing_subscriber::registry().with(log).with(Targets::new().with_target("ringwake", Level::INFO)).init();
+    let metrics = Metrics::new(config.shards.len());
+    Ok(ringwake_runtime::run(ringwake_server::run(config, stop, metrics))??)
+}
+
+/// Also raises the limit on open files as far as it may go.
+fn host() -> anyhow::Result<Host> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _stays_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let max_open_files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    // A container's CPU quota may allow fewer cores than its affinity does.
+    let (cores, usable_cores) = (ringwake_runtime::allowed_cores()?, std::thread::available_parallelism()?.get());
+    Ok(Host { name: rustix::system::uname().nodename().to_string_lossy().into(), cores, usable_cores, max_open_files })
+}
