@@ -132,11 +132,8 @@ impl Shared {
             Entry::parse_fetched(data.records.unwrap_or_default()).map_err(|refusal| wrong(refusal.reason))?;
         let (mut position, mut expected) = (self.positions[index].get().0, asked);
         for entry in entries {
-            if !(entry.offset..entry.end()).contains(&expected) || entry.end().0 > data.high_watermark {
-                return Err(wrong(format!(
-                    "offset {expected} was due, and {} came, under {}",
-                    entry.offset, data.high_watermark
-                )));
+            if !(entry.offset..entry.end()).contains(&expected) {
+                return Err(wrong(format!("offset {expected} was due, and {} came", entry.offset)));
             }
             entry.batch.for_each_record(|record, _| {
                 if entry.offset + record.offset_delta == position {

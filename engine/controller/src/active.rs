@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use openraft::{ChangeMembers, ReadPolicy};
 use ringwake_runtime::net::Address;
 use ringwake_runtime::sync::{Budget, Event};
-use ringwake_runtime::{now, random_u128, spawn, timeout};
-use ringwake_wire::{BrokerEpoch, NodeId, ProducerId};
+use ringwake_runtime::{now, random_u128, sleep, spawn, timeout};
+use ringwake_wire::{BrokerEpoch, NodeId, ProducerId, TopicId};
 use uuid::Uuid;
 
 use crate::client::{Probe, probe};
@@ -20,7 +20,7 @@ use crate::decide::{self, Registration};
 use crate::protocol::{
     ChangeIsrs, CreateTopics, Decided, DeleteTopics, Fitness, Heartbeat, JoinQuorum, Registered, Update,
 };
-use crate::raft::{Applied, Proposal, Raft, metrics};
+use crate::raft::{Applied, Proposal, Raft, VoterId, metrics};
 use crate::sessions::Sessions;
 use crate::{Defaults, Image, Record, Topic};
 
@@ -56,7 +56,7 @@ impl Active {
             && let Some(broker) = applied.image().brokers.get(&node)
         {
             // One that handed over or lost an election may be well, and needs time to find this controller.
-            sessions.silent_since(node, broker.epoch, heard_at.max(now() - session_timeout / 2));
+            sessions.silent_since((node, broker.epoch), heard_at.max(now() - session_timeout / 2));
         }
         let (turn, sessions, (sessions_changed, probing)) = (Budget::new(1), sessions.into(), Default::default());
         let active = Self { raft, applied, turn, sessions, session_timeout, sessions_changed, probing };
@@ -91,20 +91,16 @@ impl Active {
     pub async fn watch_sessions(self: &Rc<Self>) {
         loop {
             let due = || self.sessions.borrow().to_fence(&self.applied.image(), now());
-            for (node, broker) in self.applied.image().brokers.iter().filter(|(_, broker)| !broker.fenced) {
-                if self.sessions.borrow().is_in_doubt(*node, broker.epoch, now()) {
-                    self.check_on(*node);
-                }
-            }
+            self.check_on_the_doubtful();
             let began = now();
             timeout(TICK, self.sessions_changed.wait_until(|| !due().is_empty())).await;
             if now() > began + OWN_PAUSE || !self.holds_lease().await {
                 self.sessions.borrow_mut().excuse_all(now());
-                ringwake_runtime::sleep(TICK).await;
+                sleep(TICK).await;
             } else if !due().is_empty()
                 && self.decide(|image| (decide::set_fenced(image, &due(), true), ())).await.is_none()
             {
-                ringwake_runtime::sleep(TICK).await;
+                sleep(TICK).await;
             }
         }
     }
@@ -119,23 +115,30 @@ impl Active {
         }
         let active = self.clone();
         let check = async move {
-            match probe(&broker.peer_address).await {
-                Probe::Answered(status) if status.incarnation == broker.incarnation => {}
-                Probe::Silent => {}
-                Probe::Refused | Probe::Answered(_) => active.session_ended(node, broker.epoch),
-            }
+            let (found, run) = (probe(&broker.peer_address).await, (node, broker.epoch));
             active.probing.borrow_mut().remove(&node);
+            match found {
+                Probe::Silent => {}
+                Probe::Answered(status) if status.incarnation == broker.incarnation => {
+                    active.sessions.borrow_mut().seen(run, now())
+                }
+                Probe::Refused | Probe::Answered(_) => {
+                    active.sessions.borrow_mut().ended(run, now());
+                    active.check_on_the_doubtful();
+                }
+            }
+            active.sessions_changed.notify();
         };
         spawn(check).detach();
     }
 
-    fn session_ended(&self, node: NodeId, epoch: BrokerEpoch) {
-        self.sessions.borrow_mut().ended(node, epoch, now());
-        self.sessions_changed.notify();
+    fn check_on_the_doubtful(self: &Rc<Self>) {
+        let doubtful = self.sessions.borrow().in_doubt(&self.applied.image(), now());
+        doubtful.into_iter().for_each(|node| self.check_on(node));
     }
 
     fn heard_from(&self, node: NodeId, epoch: BrokerEpoch) {
-        self.sessions.borrow_mut().heard(node, epoch, now());
+        self.sessions.borrow_mut().heard((node, epoch), now());
         self.sessions_changed.notify();
     }
 
@@ -209,7 +212,7 @@ impl Active {
         Some(Decided { outcomes: deciding.await?, version: self.applied.image().version })
     }
 
-    pub async fn delete_topics(&self, request: &DeleteTopics) -> Option<Decided<(ringwake_wire::TopicId, String)>> {
+    pub async fn delete_topics(&self, request: &DeleteTopics) -> Option<Decided<(TopicId, String)>> {
         let deciding = self.decide(|image| {
             let outcomes: Vec<_> =
                 request.0.iter().map(|(name, id)| decide::delete_topic(image, name.as_deref(), *id)).collect();
@@ -251,7 +254,7 @@ impl Active {
     }
 }
 
-async fn is_there(address: &Address, id: crate::raft::VoterId) -> bool {
+async fn is_there(address: &Address, id: VoterId) -> bool {
     matches!(probe(address).await, Probe::Answered(status) if status.voter.as_ref().is_some_and(|voter| voter.id == id))
 }
 

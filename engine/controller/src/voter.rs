@@ -83,7 +83,7 @@ impl Voter {
         };
         let stopped = async {
             self.wait_for(|metrics| metrics.running_state.is_err()).await;
-            let cause = metrics(&self.raft).running_state.err().map(|cause| cause.to_string());
+            let cause = self.raft.is_initialized().await.err().map(|cause| cause.to_string());
             format!("the controller's log failed: {}", cause.unwrap_or_default())
         };
         race(stopped, member).await

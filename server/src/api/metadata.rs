@@ -18,6 +18,7 @@ use super::{Api, Context, create_topics};
 
 /// The answer waits this long for a topic that it creates, and otherwise tells the client to ask again.
 const CREATION_WAIT: Duration = Duration::from_secs(1);
+const SMALL_ANSWER_PARTITIONS: usize = 100;
 /// With no authorisation every operation is allowed. These are Kafka's sets for a topic and for the cluster.
 const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
 const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
@@ -47,7 +48,19 @@ impl Api for MetadataRequest {
                 new.into_iter().zip(outcomes).filter_map(|(new, outcome)| Some((new.name, outcome.err()?.kind()))),
             );
         }
+        // A few bytes of request can ask for a large answer, which must then wait for memory like a fetch.
         let image = context.shard.image();
+        let partitions: usize = match &wanted {
+            None => image.topics.values().map(|topic| topic.partitions.len()).sum(),
+            Some(wanted) => wanted
+                .iter()
+                .flat_map(|(name, id)| find_topic(&image, name, *id))
+                .map(|topic| topic.partitions.len())
+                .sum(),
+        };
+        if partitions > SMALL_ANSWER_PARTITIONS {
+            context.shard.budgets.responses.wait_for_room().await;
+        }
         let operations = if self.include_topic_authorized_operations { TOPIC_OPERATIONS } else { i32::MIN };
         let found = |topic: &Topic| describe(context, &image, topic).with_topic_authorized_operations(operations);
         let topics = match wanted {

@@ -73,7 +73,6 @@ trait Api: Request + 'static {
 fn answer_in_turn<A: Api>(context: Context, envelope: Envelope) -> PendingAnswer {
     async move {
         let responses = &context.shard.budgets.responses;
-        responses.wait_for_room().await;
         let response = envelope.decode::<A>()?.answer(&context, envelope.version).await;
         let parts = encode_response(envelope.correlation_id, envelope.version, &response)?;
         Ok(Answer { memory: Some(responses.charge(parts.iter().map(Bytes::len).sum())), parts })

@@ -89,7 +89,7 @@ impl Link {
             let heard_at = Cell::new(now());
             match race(self.replicate(&shard, &heard_at), super::fall_silent(&shard, &heard_at)).await {
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                    tracing::warn!("dropped the link to broker {}: {error}", self.key.leader);
+                    tracing::warn!(event = "broken_link", "dropped the link to broker {}: {error}", self.key.leader);
                 }
                 outcome => tracing::debug!("the link to broker {} ended: {outcome:?}", self.key.leader),
             }

@@ -93,7 +93,7 @@ pub fn operate<T>(step: impl FnOnce(&mut Drive) -> io::Result<T> + 'static) -> P
             left == Some(0)
         });
         if power_goes {
-            machine.cut_power();
+            world(|world| world.losing_power.push(machine));
             std::future::pending::<()>().await;
         }
         machine.state(|state| step(&mut state.drive))

@@ -52,6 +52,8 @@ struct World {
     machines: Vec<MachineState>,
     processes: BTreeMap<Group, Machine>,
     network: net::Network,
+    /// Their power goes when the running task has yielded, so that it cannot see its own process die.
+    losing_power: Vec<Machine>,
 }
 
 thread_local! {
@@ -89,6 +91,7 @@ pub fn run<T: 'static>(seed: u64, main: impl Future<Output = T> + 'static) -> (T
         machines: vec![],
         processes: BTreeMap::new(),
         network: net::Network::default(),
+        losing_power: vec![],
     }));
     let _platform = platform::install(Rc::new(Simulated));
     let output = Rc::new(Cell::new(None));
@@ -121,6 +124,7 @@ fn poll_any_ready_task() {
     });
     if held.is_none() {
         executor::poll(task);
+        world(|world| std::mem::take(&mut world.losing_power)).into_iter().for_each(Machine::cut_power);
     }
 }
 
