@@ -6,5 +6,7 @@ mod consumer;
 mod message;
 mod producer;
 mod router;
+mod topic;
 
 pub use producer::Acks;
+pub use topic::with_own_topic;

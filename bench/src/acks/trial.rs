@@ -8,18 +8,18 @@ use anyhow::{Context, anyhow, bail, ensure};
 use futures_util::future::try_join_all;
 use ringwake_runtime::mesh::Switch;
 use ringwake_runtime::sync::race;
-use ringwake_runtime::{now, random, sleep, timeout, wall_clock_ms};
+use ringwake_runtime::{now, sleep, timeout, wall_clock_ms};
+use ringwake_wire::Offset;
 use ringwake_wire::batch::BatchBuilder;
-use ringwake_wire::client::{Cluster, PartitionInfo, TopicSpec};
-use ringwake_wire::{ErrorCode, Offset, Refusal};
+use ringwake_wire::client::Cluster;
 
 use super::Plan;
 use crate::consumer::Consumer;
 use crate::message::{Payloads, Stamp};
 use crate::producer::{Outcome, Producer};
+use crate::with_own_topic;
 
 const PATIENCE: Duration = Duration::from_secs(30);
-const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
 const ISR_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// Headers, padding and preallocation take less than this share of the messages' size.
 const DISK_OVERHEAD: f64 = 0.15;
@@ -45,44 +45,30 @@ impl Trial {
         stop: &Switch,
         phase: impl AsyncFnOnce(&Rc<Self>) -> anyhow::Result<T>,
     ) -> anyhow::Result<Option<T>> {
-        Cluster::retry(CONNECT_PATIENCE, async || cluster.refresh(&[]).await).await?;
-        let topic = format!("ringwake-bench-{:016x}", random());
-        let spec = TopicSpec {
-            name: topic.clone(),
-            partitions: plan.partitions as i32,
-            replication_factor: plan.replication_factor as i16,
-            settings: vec![("min.insync.replicas".into(), (plan.replication_factor / 2 + 1).to_string())],
-            ..TopicSpec::default()
-        };
-        cluster.create_topic(&spec).await.context("cannot create a topic")?;
-        let measure = async {
-            let settled = wait_until_settled(cluster, &topic).await?;
+        let measure = async |topic: &str| {
             let counts = || vec![vec![Cell::new(0); plan.partitions]; plan.peak_producers];
             let trial = Rc::new(Self {
                 cluster: cluster.clone(),
                 plan: plan.clone(),
-                topic: topic.clone(),
-                began: now(),
+                topic: topic.into(),
                 payloads: Payloads::new(plan.message_bytes),
+                began: now(),
                 sent: counts(),
                 read: counts(),
                 sent_in_all: Cell::new(0),
                 fault: RefCell::default(),
             });
-            race(phase(&trial), trial.watch_isrs(settled)).await.map(Some)
+            let stopped = async {
+                stop.wait().await;
+                Ok(None)
+            };
+            race(stopped, race(async { phase(&trial).await.map(Some) }, trial.watch_isrs())).await
         };
-        let stopped = async {
-            stop.wait().await;
-            Ok(None)
-        };
-        let outcome = race(stopped, measure).await;
-        // The connections may be in the middle of requests that were cut off.
-        let deleted = cluster.fork().delete_topic(&topic).await.with_context(|| format!("cannot delete topic {topic}"));
-        outcome.and_then(|outcome| deleted.map(|()| outcome))
+        with_own_topic(cluster, plan.partitions, plan.replication_factor, measure).await
     }
 
-    async fn watch_isrs<T>(&self, settled: Vec<PartitionInfo>) -> anyhow::Result<T> {
-        let cluster = self.cluster.fork();
+    async fn watch_isrs<T>(&self) -> anyhow::Result<T> {
+        let (cluster, settled) = (self.cluster.fork(), self.cluster.known_partitions(&self.topic));
         loop {
             sleep(ISR_CHECK_INTERVAL).await;
             for (index, (before, after)) in
@@ -157,23 +143,4 @@ impl Trial {
         }
         read.map_err(|fault| anyhow!("not every message can be read back: {fault}"))
     }
-}
-
-/// Waits until every partition has a whole ISR and a leader that answers.
-async fn wait_until_settled(cluster: &Cluster, topic: &str) -> anyhow::Result<Vec<PartitionInfo>> {
-    let settled = Cluster::retry(PATIENCE, async || {
-        let partitions = cluster.describe(topic).await?;
-        for (index, partition) in (0..).zip(&partitions) {
-            if partition.isr.len() < partition.replicas.len() {
-                return Err(Refusal::new(
-                    ErrorCode::NotEnoughReplicas,
-                    format!("partition {index} has a replica out of sync"),
-                )
-                .into());
-            }
-            cluster.latest_offset(topic, index).await?;
-        }
-        Ok(partitions)
-    });
-    settled.await.context("the new topic did not become ready")
 }

@@ -31,7 +31,7 @@ pub enum Reason {
     CaughtUp,
     LaggedByTime,
     LaggedByCount,
-    /// Hands leadership to this member of the ISR.
+    /// Hands leadership to this member of the ISR, in a new epoch. It may be the leader itself.
     Handover(NodeId),
 }
 

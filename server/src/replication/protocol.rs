@@ -24,8 +24,15 @@ pub struct Hello {
 pub enum Purpose {
     /// A connection with a higher run and serial replaces one with a lower.
     Follow { node: NodeId, run: BrokerEpoch, serial: u64 },
-    /// Asks any replica for one frame of entries from this range.
+    /// Asks any replica for one [`Salvage`] from this range.
     Repair(PartitionId, Range<Offset>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Salvage {
+    /// The epoch that the replica has at the range's start, readable or not, if its log reaches that far.
+    pub first_epoch: Option<Epoch>,
+    pub batches: Vec<Described>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

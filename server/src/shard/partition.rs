@@ -5,7 +5,7 @@ use std::fmt;
 use std::rc::Rc;
 
 use ringwake_log::Log;
-use ringwake_wire::{Epoch, PartitionId, ProducerId};
+use ringwake_wire::{Epoch, Offset, PartitionId, ProducerId};
 
 use super::Leading;
 use crate::replication::Link;
@@ -21,6 +21,8 @@ pub struct Partition {
     pub repairing: Cell<bool>,
     /// Every peer has been asked for the damaged ranges at least once.
     pub repair_was_tried: Cell<bool>,
+    /// Where this leader's log is to be cut, if the epoch after the given one is its own too.
+    pub hopeless_from: Cell<Option<(Epoch, Offset)>>,
 }
 
 pub enum Role {

@@ -9,7 +9,7 @@ use ringwake_controller::{Image, Topic};
 use ringwake_log::{Log, StoredLog};
 use ringwake_replica::{Assignment, Leader, truncation_point};
 use ringwake_runtime::{now, spawn};
-use ringwake_wire::{LogEnd, PartitionId};
+use ringwake_wire::{LogEnd, Offset, PartitionId};
 
 use super::{Following, Leading, Partition, Phase, Role, Shard};
 use crate::replication::{self, Link, LinkKey};
@@ -46,7 +46,8 @@ impl Shard {
             return spawn(async move { log.delete().await }).detach();
         };
         let (topic_name, inherited_producers_below) = (topic.name.clone(), topic.inherited_producers_below);
-        let (role, (truncating, repairing, repair_was_tried)) = (RefCell::new(Role::Idle), Default::default());
+        let (role, (truncating, repairing, repair_was_tried, hopeless_from)) =
+            (RefCell::new(Role::Idle), Default::default());
         let partition = Rc::new(Partition {
             id,
             topic_name,
@@ -56,6 +57,7 @@ impl Shard {
             truncating,
             repairing,
             repair_was_tried,
+            hopeless_from,
         });
         self.partitions.borrow_mut().insert(id, partition.clone());
         replication::repair(self, partition);
@@ -110,6 +112,13 @@ impl Shard {
         match state.leader {
             None => self.set_role(partition, Role::Idle),
             Some(leader) if leader == me => {
+                if let Some((before, cut)) = partition.hopeless_from.get()
+                    && epoch.0 == before.0 + 1
+                    && cut >= log.high_watermark()
+                {
+                    partition.hopeless_from.set(None);
+                    return self.truncate(partition.clone(), cut, "that are damaged and were never committed");
+                }
                 let (replicas, isr, min_isr) = (state.replicas.clone(), state.isr.clone(), image.min_isr(topic, state));
                 let assignment = Assignment { replicas, isr, min_isr, version: state.version };
                 if partition.leading().is_none_or(|leading| leading.rules.epoch() != epoch) {
@@ -157,11 +166,12 @@ impl Shard {
                 );
             }
         };
-        tracing::info!(
-            event = "truncation",
-            "{partition}: dropping {} records from offset {cut} that the leader lacks",
-            end - cut
-        );
+        self.truncate(partition, cut, "that the leader lacks");
+    }
+
+    fn truncate(self: &Rc<Self>, partition: Rc<Partition>, cut: Offset, which: &str) {
+        let (log, count) = (partition.log.clone(), partition.log.end() - cut);
+        tracing::info!(event = "truncation", "{partition}: dropping {count} records from offset {cut} {which}");
         partition.truncating.set(true);
         self.set_role(&partition, Role::Idle);
         let shard = self.clone();

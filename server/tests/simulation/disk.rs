@@ -116,6 +116,24 @@ fn rule_23_with_no_good_copy_only_that_range_is_an_error() {
 }
 
 #[test]
+fn rule_23_damage_that_was_never_replicated_does_not_block_the_partition() {
+    scenario(&[], async |sim| {
+        assert_eq!(produce(1, ALL, &["committed"]).await, Ok(0));
+        [2, 3].into_iter().for_each(|id| sim.machine(id).kill());
+        sim.await_state(1, &[1]).await;
+        for value in VALUES {
+            produce(1, 1, &[value]).await.unwrap();
+        }
+        sleep(ms(15_000)).await;
+        damage(sim, 1, "second");
+        sim.start_all().await;
+        sleep(ms(5000)).await;
+        assert_eq!(produce(1, ALL, &["later"]).await, Ok(2));
+        sim.heal_and_expect(&["committed", "first", "later"]).await;
+    });
+}
+
+#[test]
 fn rule_24_a_full_disk_refuses_writes_until_there_is_room() {
     scenario_on(&["broker,controller"], &[], async |sim| {
         let large = "x".repeat(100_000);

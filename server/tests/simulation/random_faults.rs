@@ -29,6 +29,8 @@ const SHAPES: &[&[&str]] = &[
     &[BOTH, "broker", "broker", "controller", "controller"],
 ];
 
+type Fault<'a> = (&'a str, &'a mut dyn FnMut(&mut Rng));
+
 struct Nemesis<'a> {
     sim: &'a Sim,
     /// The one broker whose disk may lose or damage data: the promises allow for `min.insync.replicas - 1`.
@@ -61,7 +63,7 @@ impl Nemesis<'_> {
     async fn strike(&self, random: &mut Rng, id: i32, hold: Duration) {
         let (sim, machine) = (self.sim, self.sim.machine(id));
         let other = random.choice(sim.ids().into_iter().filter(|other| *other != id).collect::<Vec<_>>()).unwrap();
-        let faults: [(&str, &mut dyn FnMut(&mut Rng)); 13] = [
+        let faults: [Fault<'_>; 13] = [
             ("kill", &mut |_| machine.kill()),
             ("power cut", &mut |_| machine.cut_power()),
             ("power cut during I/O", &mut |random| machine.cut_power_after_disk_steps(Some(random.u64(..60)))),

@@ -26,7 +26,9 @@ pub fn settle(image: &Image, topic: &Topic, partition: &mut Partition, stays: im
         let clean = in_sync.or_else(|| safe_candidate(image, partition, min_isr));
         let unclean_allowed = topic.settings.unclean_election.unwrap_or(image.defaults.unclean_election);
         let leader = clean.or_else(|| best_live(image, partition).filter(|_| unclean_allowed));
-        set_leader(partition, leader);
+        if partition.leader != leader {
+            start_epoch(partition, leader);
+        }
         if leader != clean {
             partition.last_unclean_epoch = partition.epoch;
             partition.eligible.clear();
@@ -38,10 +40,8 @@ pub fn settle(image: &Image, topic: &Topic, partition: &mut Partition, stays: im
     partition.eligible.retain(|node, _| !committing && !partition.isr.contains(node));
 }
 
-pub fn set_leader(partition: &mut Partition, leader: Option<NodeId>) {
-    if partition.leader != leader {
-        (partition.leader, partition.epoch) = (leader, Epoch(partition.epoch.0 + 1));
-    }
+pub fn start_epoch(partition: &mut Partition, leader: Option<NodeId>) {
+    (partition.leader, partition.epoch) = (leader, Epoch(partition.epoch.0 + 1));
 }
 
 /// An eligible replica that is sure to hold every committed record.

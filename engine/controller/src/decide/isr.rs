@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ringwake_replica::{IsrProposal, Reason};
 use ringwake_wire::{BrokerEpoch, NodeId, PartitionId};
 
-use super::election::{set_leader, settle};
+use super::election::{settle, start_epoch};
 use crate::{Image, Partition, Record};
 
 /// A proposal against the current version always moves the version on, even when it is turned down. The leader thus
@@ -31,7 +31,7 @@ pub fn change_isrs(
         if let Reason::Handover(successor) = proposal.reason
             && after.isr.contains(&successor)
         {
-            set_leader(&mut after, Some(successor));
+            start_epoch(&mut after, Some(successor));
         }
         settle(image, topic, &mut after, |node| proposal.staying.contains(&node) || !before.isr.contains(&node));
         Some(Record::Partition(*id, after))

@@ -1,4 +1,4 @@
-//! `ringwake bench`.
+//! `ringwake bench acks`.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -9,22 +9,13 @@ use ringwake_bench::acks::{self, Plan};
 use ringwake_runtime::net::Address;
 use ringwake_wire::client::Cluster;
 
+use super::{MESSAGE_BYTES, PARTITIONS, REPLICATION_FACTOR, parse_seconds};
 use crate::local_cluster::{LocalCluster, Ports};
 use crate::serve::parse_override;
 use crate::signals::stop_on_signal;
 
-const BROKERS: usize = 3;
-const PARTITIONS: usize = 6;
-const MESSAGE_BYTES: usize = 1024;
-
-#[derive(clap::Subcommand)]
-pub enum Command {
-    /// Compare acks=0, 1 and all: latency at 50,000 messages/s, and peak throughput
-    Acks(AcksOptions),
-}
-
 #[derive(clap::Args)]
-pub struct AcksOptions {
+pub struct Options {
     /// Measure this cluster, of three brokers or more, instead of starting one
     #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
     bootstrap_server: Vec<Address>,
@@ -72,12 +63,7 @@ fn parse_acks(text: &str) -> Result<Acks, &'static str> {
     }
 }
 
-fn parse_seconds(text: &str) -> Result<f64, &'static str> {
-    let seconds = text.trim_end_matches('s').parse().ok();
-    seconds.filter(|seconds| (0.1..=86_400.0).contains(seconds)).ok_or("expected from 0.1 to 86400 seconds")
-}
-
-pub fn run(Command::Acks(options): Command) -> anyhow::Result<()> {
+pub fn run(options: Options) -> anyhow::Result<()> {
     let stop = stop_on_signal()?;
     // Tried first, so that a bad path does not cost a whole run. An earlier result stays until there is a new one.
     if let Some(path) = &options.json {
@@ -92,7 +78,7 @@ pub fn run(Command::Acks(options): Command) -> anyhow::Result<()> {
     let plan = Plan {
         levels: options.acks.clone(),
         partitions: PARTITIONS,
-        replication_factor: BROKERS,
+        replication_factor: REPLICATION_FACTOR,
         message_bytes: MESSAGE_BYTES,
         batch_bytes: options.batch_size as usize,
         messages_per_second: options.rate,
@@ -109,8 +95,9 @@ pub fn run(Command::Acks(options): Command) -> anyhow::Result<()> {
         let directory =
             tempfile::Builder::new().prefix("ringwake-bench-").tempdir_in(&options.dir).with_context(in_directory)?;
         let binary = std::env::current_exe()?;
-        let brokers =
-            LocalCluster::configure(&binary, directory.path(), BROKERS, Ports::free()?, |_| options.overrides.clone())?;
+        let brokers = LocalCluster::configure(&binary, directory.path(), REPLICATION_FACTOR, Ports::free()?, |_| {
+            options.overrides.clone()
+        })?;
         let (brokers, _) = own.insert((brokers, directory));
         brokers.start(&brokers.nodes())?;
     }

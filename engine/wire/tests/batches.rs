@@ -1,0 +1,148 @@
+//! Batches as producers send them, and as consumers get them.
+
+use std::io::Write;
+
+use bytes::{BufMut, Bytes, BytesMut};
+use kafka_protocol::messages::FetchResponse;
+use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint, PartitionData};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use ringwake_wire::batch::{Batch, BatchBuilder, Entry, Sequence, set_checksum};
+use ringwake_wire::codec::{encode_response, text, topic_name};
+use ringwake_wire::compression::{Codec, MAX_DECOMPRESSED_BYTES};
+use ringwake_wire::fetch_response::{Fetched, FetchedPartition, FetchedTopic};
+use ringwake_wire::frame::Backing;
+use ringwake_wire::{Epoch, ErrorCode, NodeId, Offset, ProducerId, TopicId};
+
+const HEADER_BYTES: usize = 61;
+
+fn plain(sizes: &[usize]) -> Bytes {
+    let mut builder = BatchBuilder::new(0);
+    sizes.iter().for_each(|size| builder.push(*size as i64, &[&vec![7; *size]]));
+    builder.finish(None)
+}
+
+/// The batch after `change`, with its length and checksum made right again.
+fn altered(batch: &Bytes, change: impl FnOnce(&mut BytesMut)) -> Bytes {
+    let mut bytes = BytesMut::from(&batch[..]);
+    change(&mut bytes);
+    let length = bytes.len() as i32 - 12;
+    (&mut bytes[8..]).put_i32(length);
+    set_checksum(&mut bytes);
+    bytes.freeze()
+}
+
+fn compressed(batch: &Bytes, codec: Codec, compress: impl FnOnce(&[u8]) -> Vec<u8>) -> Bytes {
+    altered(batch, |bytes| {
+        let records = compress(&bytes.split_off(HEADER_BYTES));
+        bytes[22] = codec as u8;
+        bytes.put_slice(&records);
+    })
+}
+
+fn check(bytes: Bytes) -> Result<Batch, ErrorCode> {
+    Batch::from_producer(bytes, Backing::default()).map_err(|refusal| refusal.kind())
+}
+
+type Compress = fn(&[u8]) -> Vec<u8>;
+
+const CODECS: [(Codec, Compress); 5] = [
+    (Codec::Gzip, |bytes| {
+        let mut encoder = flate2::write::GzEncoder::new(vec![], flate2::Compression::fast());
+        encoder.write_all(bytes).unwrap();
+        encoder.finish().unwrap()
+    }),
+    (Codec::Snappy, |bytes| snap::raw::Encoder::new().compress_vec(bytes).unwrap()),
+    (Codec::Snappy, |bytes| {
+        let mut framed = b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01".to_vec();
+        for block in bytes.chunks(1 << 15).map(|chunk| snap::raw::Encoder::new().compress_vec(chunk).unwrap()) {
+            framed.put_u32(block.len() as u32);
+            framed.extend(block);
+        }
+        framed
+    }),
+    (Codec::Lz4, |bytes| {
+        let mut encoder = lz4_flex::frame::FrameEncoder::new(vec![]);
+        encoder.write_all(bytes).unwrap();
+        encoder.finish().unwrap()
+    }),
+    (Codec::Zstd, |bytes| zstd::encode_all(bytes, 1).unwrap()),
+];
+
+#[test]
+fn every_codec_is_checked_to_its_records_and_bounded() {
+    let (usual, bomb) = (plain(&[3, 100_000, 5]), plain(&[MAX_DECOMPRESSED_BYTES]));
+    for (codec, compress) in CODECS {
+        let batch = check(compressed(&usual, codec, compress)).unwrap();
+        assert_eq!((batch.codec(), batch.span(), batch.max_timestamp()), (Some(codec), 3, 100_000));
+        let cut_short = compressed(&usual, codec, |bytes| compress(&bytes[..bytes.len() - 1]));
+        assert_eq!(check(cut_short).err(), Some(ErrorCode::InvalidRecord));
+        assert_eq!(check(compressed(&bomb, codec, compress)).err(), Some(ErrorCode::MessageTooLarge));
+    }
+}
+
+#[test]
+fn each_fault_in_a_batch_has_its_error() {
+    let good = plain(&[1, 2]);
+    let set = |at: usize, byte: u8| altered(&good, |bytes| bytes[at] = byte);
+    let cases = [
+        (good.slice(..30), ErrorCode::CorruptMessage),
+        ([&good[..], &good[..]].concat().into(), ErrorCode::InvalidRecord),
+        (set(7, 1), ErrorCode::InvalidRecord),
+        (set(16, 1), ErrorCode::InvalidRecord),
+        (set(22, 7), ErrorCode::InvalidRecord),
+        (set(22, 1 << 3), ErrorCode::InvalidTimestamp),
+        (set(22, 1 << 4), ErrorCode::InvalidTxnState),
+        (set(22, 1 << 5), ErrorCode::InvalidRecord),
+        (set(26, 5), ErrorCode::InvalidRecord),
+        (set(43, 0), ErrorCode::InvalidRecord),
+        (set(HEADER_BYTES + 3, 2), ErrorCode::InvalidRecord),
+    ];
+    for (index, (bytes, expected)) in cases.into_iter().enumerate() {
+        assert_eq!(check(bytes).err(), Some(expected), "case {index}");
+    }
+    let maximum_unset = altered(&good, |bytes| bytes[35..43].fill(255));
+    assert_eq!(check(maximum_unset).unwrap().max_timestamp(), 2);
+}
+
+#[test]
+fn rule_28_sequences_wrap_after_the_largest_int() {
+    let last = Sequence { producer: ProducerId(1), producer_epoch: 0, first: i32::MAX };
+    assert_eq!((last.after(1).first, last.after(5).first), (0, 4));
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn an_accepted_batch_has_the_records_that_it_claims(changes in prop::collection::vec((21..90usize, any::<u8>()), 1..4)) {
+        let bytes = altered(&plain(&[9, 9]), |bytes| changes.iter().for_each(|(at, byte)| bytes[*at] = *byte));
+        if let Ok(batch) = check(bytes) {
+            let mut count = 0;
+            batch.for_each_record(|_, _| count += 1).unwrap();
+            prop_assert_eq!(count, batch.span());
+        }
+    }
+
+    #[test]
+    fn a_fetch_answer_is_what_the_library_would_encode(version in 4..=18i16, sizes in prop::collection::vec(0..3000usize, 0..4), hinted: bool) {
+        let entry = |(offset, size): (i64, &usize)| Entry { offset: Offset(offset), epoch: Epoch(3), batch: check(plain(&[*size])).unwrap() };
+        let (entries, mut records): (Vec<_>, _) = ((0..).zip(&sizes).map(entry).collect(), BytesMut::new());
+        for entry in &entries {
+            entry.put_prefix(&mut records);
+            records.put_slice(entry.batch.body());
+        }
+        let (hinted, id) = (hinted && version >= 16, uuid::Uuid::from_u128(9));
+        let endpoints = Vec::from_iter(hinted.then(|| NodeEndpoint::default().with_node_id(2.into()).with_host(text("b")).with_port(1)));
+        let current_leader = hinted.then_some((NodeId(2), Epoch(4)));
+        let partitions = vec![FetchedPartition { index: 1, error_code: 6, high_watermark: Offset(8), log_start: Offset(0), current_leader, entries }];
+        let ours = Fetched { error_code: 0, topics: vec![FetchedTopic { name: topic_name("t"), id: TopicId(id), partitions }], endpoints: endpoints.clone() };
+
+        let leader = hinted.then(|| LeaderIdAndEpoch::default().with_leader_id(2.into()).with_leader_epoch(4));
+        let partition = PartitionData::default().with_partition_index(1).with_error_code(6).with_high_watermark(8).with_last_stable_offset(8);
+        let partition = partition.with_log_start_offset(0).with_current_leader(leader.unwrap_or_default()).with_records(Some(records.freeze()));
+        let topic = FetchableTopicResponse::default().with_topic(topic_name("t")).with_topic_id(id).with_partitions(vec![partition]);
+        let theirs = FetchResponse::default().with_responses(vec![topic]).with_node_endpoints(endpoints);
+        prop_assert_eq!(ours.encode(5, version).finish().concat(), encode_response(5, version, &theirs).unwrap().concat());
+    }
+}

@@ -1,0 +1,87 @@
+//! Settings as people write them.
+
+use ringwake_server::Config;
+use ringwake_server::config::{Host, Properties};
+
+fn read(file: &str) -> Result<Config, String> {
+    let host = Host { name: "box".into(), cores: vec![0, 1, 2, 3], usable_cores: 4, max_open_files: 1024 };
+    Properties::parse(file.as_bytes())
+        .and_then(|properties| Config::new(properties, &host))
+        .map_err(|error| error.to_string())
+}
+
+/// Where it listens and what it advertises: for clients, then for peers.
+fn addresses(file: &str) -> String {
+    let network = read(file).unwrap().network;
+    let endpoints = network.clients.values().chain([&network.peers]);
+    endpoints.map(|endpoint| format!("{} as {}", endpoint.bind, endpoint.advertised)).collect::<Vec<_>>().join(", ")
+}
+
+const KRAFT_NODE: &str = "process.roles=broker,controller\nnode.id=1\ncontroller.quorum.bootstrap.servers=localhost:9093\n\
+    listeners=PLAINTEXT://:9092,CONTROLLER://:9093\ninter.broker.listener.name=PLAINTEXT\n\
+    advertised.listeners=PLAINTEXT://localhost:9092,CONTROLLER://localhost:9093\ncontroller.listener.names=CONTROLLER\n\
+    listener.security.protocol.map=CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SSL:SSL\nnum.io.threads=8\nlog.dirs=/srv/données\n";
+
+#[test]
+fn listeners() {
+    assert_eq!(addresses(""), "127.0.0.1:9092 as 127.0.0.1:9092, 127.0.0.1:19092 as 127.0.0.1:19092");
+    assert_eq!(addresses(KRAFT_NODE), "0.0.0.0:9092 as localhost:9092, 127.0.0.1:9093 as localhost:9093");
+    let broker = "process.roles=broker\nlisteners=PLAINTEXT://:9000\ncontroller.quorum.voters=7@";
+    assert_eq!(
+        addresses(&format!("{broker}localhost:1")),
+        "0.0.0.0:9000 as box:9000, 127.0.0.1:19000 as 127.0.0.1:19000"
+    );
+    assert_eq!(addresses(&format!("{broker}far:1")), "0.0.0.0:9000 as box:9000, 0.0.0.0:19000 as box:19000");
+    assert_eq!(addresses("process.roles=controller\nlisteners=CONTROLLER://[::1]:5"), "[::1]:5 as [::1]:5");
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let clean = format!("{:?}", read(KRAFT_NODE).unwrap());
+    assert!(clean.contains("données") && clean.contains(r#"ignored: ["num.io.threads"]"#));
+    let variants = [
+        KRAFT_NODE.replace('\n', "\r\n"),
+        format!("\u{feff}{KRAFT_NODE}"),
+        KRAFT_NODE.replace('=', " = ").replace(',', " , ").replace('\n', " \t\n  "),
+        KRAFT_NODE.replace("PLAINTEXT", "Plaintext").replace("node.id", "Node.ID").replace("=broker", "=BROKER"),
+    ];
+    for variant in variants {
+        assert_eq!(format!("{:?}", read(&variant).unwrap()), clean);
+    }
+}
+
+#[test]
+fn brokers_that_share_a_machine_start_on_different_cores() {
+    let cores = |file| read(file).unwrap().shards;
+    assert_eq!(
+        (cores("node.id=1\nnum.shards=2"), cores("node.id=2\nnum.shards=2")),
+        (vec![Some(2), Some(3)], vec![Some(0), Some(1)])
+    );
+    assert_eq!(
+        (cores("").len(), cores("shard.cores=3"), cores("shard.cores=any\nnum.shards=1")),
+        (4, vec![Some(3)], vec![None])
+    );
+}
+
+#[test]
+fn a_bad_setting_is_named_with_its_cause() {
+    let cases = [
+        ("num.partitons=3", "unknown setting \"num.partitons\"; did you mean num.partitions?"),
+        ("num.shard=3", "did you mean num.shards?"),
+        ("num.partitions=many", "num.partitions: \"many\" is not a whole number"),
+        ("log.dirs=/a,/b", "log.dirs: a node uses one directory"),
+        ("authorizer.class.name=x", "authorizer.class.name: Ringwake does not support this"),
+        ("log.cleanup.policy=compact", "log.cleanup.policy: Ringwake does not support this"),
+        ("listeners=SSL://:9092", "SSL uses SSL, and only PLAINTEXT is supported"),
+        ("listeners=A://:1\nlistener.security.protocol.map=A:SASL_SSL", "A uses SASL_SSL"),
+        ("listeners=localhost:9092", "is not NAME://HOST:PORT"),
+        ("listeners=A://:60000", "leaves no port"),
+        ("process.roles=broker", "controller.quorum.voters: a node that is only a broker needs this list"),
+        ("controller.quorum.voters=2@a:1", "node 1 is a controller and must be listed"),
+        ("shard.cores=9", "shard.cores: \"9\" is not"),
+    ];
+    for (file, expected) in cases {
+        let error = read(file).unwrap_err();
+        assert!(error.contains(expected), "{file}: {error}");
+    }
+}
