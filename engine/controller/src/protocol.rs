@@ -37,6 +37,7 @@ pub(crate) struct VoterStatus {
     pub is_broker: bool,
     /// It has never been part of a cluster.
     pub is_empty: bool,
+    pub term: u64,
     pub voters: Vec<Address>,
 }
 

@@ -117,8 +117,15 @@ impl Voter {
     }
 
     fn status(&self) -> VoterStatus {
-        let is_empty = !self.has_history && metrics(&self.raft).last_log_index.is_none();
-        VoterStatus { id: self.id, is_broker: self.config.is_broker, is_empty, voters: self.config.voters.clone() }
+        let RaftMetrics { last_log_index, current_term: term, .. } = metrics(&self.raft);
+        let is_empty = !self.has_history && last_log_index.is_none();
+        VoterStatus {
+            id: self.id,
+            is_broker: self.config.is_broker,
+            is_empty,
+            term,
+            voters: self.config.voters.clone(),
+        }
     }
 
     async fn become_voter(&self) -> Result<(), String> {
@@ -126,12 +133,7 @@ impl Voter {
         let is_voter = |metrics: &RaftMetrics<Types>| metrics.membership_config.voter_ids().any(|id| id == self.id);
         let controller = ControllerClient::new(voters.clone());
         while !is_voter(&metrics(&self.raft)) {
-            let answered =
-                voters.iter().zip(join_all(voters.iter().map(probe)).await).filter_map(|(address, probe)| {
-                    let Probe::Answered(Status { voter: Some(status), .. }) = probe else { return None };
-                    Some((VoterInfo { address: address.clone(), is_broker: status.is_broker }, status))
-                });
-            let answered: Vec<_> = answered.collect();
+            let answered = self.ask_voters().await;
             let own = answered.iter().find(|(_, status)| status.id == self.id).map(|(info, _)| info.clone());
             if !answered.iter().all(|(_, status)| status.is_empty) {
                 if let Some(own) = own {
@@ -170,7 +172,34 @@ impl Voter {
         Ok(())
     }
 
+    /// After the whole cluster restarts, the last leader stands at once, since its own lease does not hold it back.
+    /// It first makes sure that a majority knows of no successor, whom that would depose.
+    async fn resume_leading(&self) {
+        let (vote, was_restarted) = (metrics(&self.raft).vote, self.has_history);
+        while was_restarted && vote.leader_id.node_id == self.id && metrics(&self.raft).vote == vote {
+            let terms: Vec<_> = self.ask_voters().await.into_iter().map(|(_, status)| status.term).collect();
+            if terms.iter().any(|term| *term > vote.leader_id.term) {
+                return;
+            } else if terms.len() > self.config.voters.len() / 2 {
+                let _stopped = self.raft.trigger().elect(false).await;
+                return;
+            }
+            sleep(FOUNDING_PAUSE).await;
+        }
+    }
+
+    /// The voters that answer, this one included.
+    async fn ask_voters(&self) -> Vec<(VoterInfo, VoterStatus)> {
+        let voters = &self.config.voters;
+        let answered = voters.iter().zip(join_all(voters.iter().map(probe)).await).filter_map(|(address, probe)| {
+            let Probe::Answered(Status { voter: Some(status), .. }) = probe else { return None };
+            Some((VoterInfo { address: address.clone(), is_broker: status.is_broker }, status))
+        });
+        answered.collect()
+    }
+
     async fn lead_when_elected(&self) -> String {
+        race(self.wait_for(|metrics| metrics.state == ServerState::Leader), self.resume_leading()).await;
         loop {
             self.wait_for(|metrics| metrics.state == ServerState::Leader).await;
             let RaftMetrics { vote, membership_config, .. } = metrics(&self.raft);

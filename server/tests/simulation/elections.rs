@@ -168,6 +168,31 @@ fn a_voter_that_missed_the_log_gets_a_snapshot_and_logs_stay_small() {
 }
 
 #[test]
+fn a_restarted_controller_does_not_depose_its_successor() {
+    scenario_on(&[BOTH, BOTH, BOTH], &[], async |sim| {
+        for id in [1, 2, 3] {
+            sim.machine(id).kill();
+            sleep(ms(3000)).await;
+            let elections = events::count("controller_election");
+            sim.start_all().await;
+            sleep(ms(3000)).await;
+            assert_eq!(events::count("controller_election"), elections);
+        }
+    });
+}
+
+#[test]
+fn a_cluster_that_restarts_whole_elects_at_once() {
+    scenario_on(&[BOTH, BOTH, BOTH], &[], async |sim| {
+        sim.create(TOPIC, &[1, 2, 3], &[]).await;
+        sim.nodes.iter().for_each(|node| node.machine.kill());
+        let began = now();
+        sim.start_all().await;
+        assert!(now() - began < ms(600), "{:?}", now() - began);
+    });
+}
+
+#[test]
 fn an_old_leader_names_the_new_one_and_leadership_drifts_back() {
     scenario(&[("auto.leader.rebalance.enable", "true")], async |sim| {
         sim.stop(1).await;

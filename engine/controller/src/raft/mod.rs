@@ -79,6 +79,8 @@ pub async fn start(directory: &Path, voter: &VoterConfig) -> io::Result<(VoterId
         election_timeout_min: ELECTION_TIMEOUT_MS.start,
         election_timeout_max: ELECTION_TIMEOUT_MS.end,
         enable_pre_vote: Some(true),
+        // That would stand without a pre-vote, and depose the successor of a leader that restarts.
+        enable_leader_restore: Some(false),
         snapshot_policy: SnapshotPolicy::LogsSinceLast(snapshot_interval),
         max_in_snapshot_log_to_keep: snapshot_interval / 4,
         // A voter whose directory was put back from a copy is sent what it lacks.
