@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use ringwake_controller::decide::Registration;
 use ringwake_controller::protocol::{Fitness, Heartbeat, Registered, Update};
 use ringwake_controller::{Broker, ControllerClient, Image};
-use ringwake_log::{CleanStop, DataDirectory, StoredLog};
+use ringwake_log::{CleanStop, DataDirectory, Identity, StoredLog};
 use ringwake_runtime::mesh::Mesh;
 use ringwake_runtime::sync::{Event, race};
 use ringwake_runtime::{now, sleep, timeout};
@@ -26,6 +26,7 @@ const HEARTBEAT_SLACK: Duration = Duration::from_millis(500);
 /// For an answer that holds the whole image.
 const FIRST_HEARTBEAT_SLACK: Duration = Duration::from_secs(2);
 const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(500);
+const NOTE_PAUSE: Duration = Duration::from_millis(20);
 /// How many times the controller must find this node id in use, each after a session's wait, to be believed.
 const IN_USE_TRIES: u32 = 3;
 const WAITING_NOTICE_AFTER: Duration = Duration::from_secs(5);
@@ -67,8 +68,8 @@ impl Membership {
             shards: config.shards.len() as u32,
             ..Broker::default()
         };
-        let (node, cluster) = (config.node, directory.identity().cluster);
-        let registration = Registration { node, cluster, broker, replaces: None, clean_stop, logs };
+        let (node, Identity { cluster, holds_all_up_to, .. }) = (config.node, directory.identity());
+        let registration = Registration { node, cluster, broker, replaces: None, clean_stop, logs, holds_all_up_to };
         let controller = ControllerClient::new(network.voters.clone());
         let tell_of_waiting = async {
             sleep(WAITING_NOTICE_AFTER).await;
@@ -123,12 +124,14 @@ impl Membership {
                         "another process has taken the place of node {node}; is node.id unique?"
                     ));
                 }
+                Some(Update::OtherCluster) => return other_cluster(&self.config),
                 Some(Update::Image(image)) => drop(self.image.replace(image)),
                 Some(Update::Decisions(decisions)) => {
                     decisions.iter().for_each(|records| Arc::make_mut(&mut self.image.borrow_mut()).apply(records));
                 }
             }
-            let (image, lease) = (self.image.borrow().clone(), sent_at + self.config.session_timeout);
+            let image = self.image.borrow().clone();
+            let lease = sent_at + image.defaults.session_timeout;
             for (id, log) in std::mem::take(&mut stored) {
                 // A log that the image no longer lists goes to the first shard, which deletes it.
                 let owner = image.partition(id).and_then(|(_, partition)| image.shard_of(partition, node));
@@ -139,6 +142,30 @@ impl Membership {
             }
             self.resigned.set(fitness == Fitness::Stopping && !image.is_live(node));
             self.changed.notify();
+        }
+    }
+
+    /// Notes in the directory which topics it has logs for, each time there are new ones.
+    pub async fn keep_noting_logs(&self, shards: &Rc<Mesh<Shard>>, directory: &DataDirectory) -> NodeError {
+        let has_newer = || {
+            let noted = directory.identity().holds_all_up_to;
+            self.image.borrow().topics.values().any(|topic| topic.created_in > noted)
+        };
+        let mut looked_at = 0;
+        loop {
+            self.changed.wait_until(|| self.image.borrow().version > looked_at).await;
+            looked_at = self.image.borrow().version;
+            while has_newer() {
+                sleep(NOTE_PAUSE).await;
+                let ask = |index| shards.call(index, |shard, reply| reply.send(shard.complete_version()));
+                let versions = join_all((0..self.config.shards.len()).map(ask)).await;
+                if let Some(version) = versions.into_iter().map(Option::flatten).min().flatten()
+                    && let Err(error) = directory.note_holds_all_up_to(version).await
+                    && !error.is_shortage()
+                {
+                    return NodeError::Disk(error);
+                }
+            }
         }
     }
 
@@ -174,13 +201,19 @@ async fn register(
                     format!("node.id {} is in use by the broker at {address}; give each node its own", config.node);
                 return Err(NodeError::Cluster(cause));
             }
-            Registered::OtherCluster => {
-                let directory = config.data_directory.display();
-                let cause = format!(
-                    "{directory} belongs to another cluster than the voters do; check log.dirs and the list of voters"
-                );
-                return Err(NodeError::Cluster(cause));
+            Registered::OtherCluster => return Err(other_cluster(config)),
+            Registered::ControllerIsBehind => {
+                let cause = "the controller has lost metadata that this broker has seen, and joining it would delete the \
+                             newer topics; restore the voters' `controller` directories";
+                return Err(NodeError::Cluster(cause.into()));
             }
         }
     }
+}
+
+fn other_cluster(config: &Config) -> NodeError {
+    let directory = config.data_directory.display();
+    NodeError::Cluster(format!(
+        "{directory} belongs to another cluster than the voters do; check log.dirs and the list of voters"
+    ))
 }

@@ -26,6 +26,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_millis(150);
 const HANDOVER_TIMEOUT: Duration = Duration::from_millis(1500);
 /// Lets the answers that name the new leaders reach the clients.
 const FAREWELL: Duration = Duration::from_millis(30);
+const LEAST_RESERVE_BYTES: u64 = 512 << 10;
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
@@ -52,7 +53,10 @@ pub async fn run(config: Config, stop: Switch, metrics: Metrics) -> Result<(), N
     let clients = ClientListener::bind_all(&config).await?;
     let peers = listeners::bind(&config.network.peers.bind).await?;
     listeners::listen(&peers, &config.network.peers.bind)?;
-    let voter = open_voter(&config, &directory).await?;
+    directory.release_space().await;
+    let Some(voter) = unless_stopped(&stop, async { Ok(open_voter(&config, &directory).await?) }).await? else {
+        return Ok(());
+    };
 
     let mut seats = mesh::seats(config.shards.len() + 1)?;
     let shards = Mesh::new(seats.pop().expect("the last seat is the control thread's"));
@@ -83,10 +87,20 @@ async fn open_voter(config: &Config, directory: &DataDirectory) -> io::Result<Op
         voters: config.network.voters.clone(),
         addresses: config.network.voter_addresses.clone(),
         defaults: config.defaults,
-        session_timeout: config.session_timeout,
         snapshot_interval: config.snapshot_interval,
     };
     Voter::open(&directory.controller(), settings, directory.identity().cluster.is_some()).await.map(Some)
+}
+
+async fn unless_stopped<T>(
+    stop: &Switch,
+    work: impl Future<Output = Result<T, NodeError>>,
+) -> Result<Option<T>, NodeError> {
+    let stopped = async {
+        stop.wait().await;
+        Ok(None)
+    };
+    race(async { work.await.map(Some) }, stopped).await
 }
 
 struct Node {
@@ -98,21 +112,17 @@ struct Node {
 }
 
 impl Node {
-    async fn unless_stopped<T>(
-        &self,
-        work: impl Future<Output = Result<T, NodeError>>,
-    ) -> Result<Option<T>, NodeError> {
-        let stopped = async {
-            self.stop.wait().await;
-            Ok(None)
-        };
-        race(async { work.await.map(Some) }, stopped).await
+    async fn serve_until_stopped(&self) {
+        self.directory.reserve_space((self.config.journal_bytes / 2).max(LEAST_RESERVE_BYTES)).await;
+        self.stop.wait().await;
+        self.directory.release_space().await;
     }
 
     async fn serve_as_voter(&self, voter: &Voter) -> Result<(), NodeError> {
-        if self.unless_stopped(async { Ok(self.directory.join(voter.cluster().await).await?) }).await?.is_some() {
+        if unless_stopped(&self.stop, async { Ok(self.directory.join(voter.cluster().await).await?) }).await?.is_some()
+        {
             tracing::info!("node {} is ready as a controller on {}", self.config.node, self.config.network.peers.bind);
-            self.stop.wait().await;
+            self.serve_until_stopped().await;
         }
         voter.hand_over().await;
         Ok(())
@@ -129,7 +139,7 @@ impl Node {
         let stored: BTreeMap<PartitionId, StoredLog> =
             recovered.logs.into_iter().map(|log| (log.partition(), log)).collect();
         let joining = Membership::join(self.config.clone(), &self.directory, self.incarnation, &stored);
-        let Some(membership) = self.unless_stopped(joining).await? else { return Ok(()) };
+        let Some(membership) = unless_stopped(&self.stop, joining).await? else { return Ok(()) };
 
         let mut failures = vec![];
         for (index, ((seat, journal), metrics)) in seats.into_iter().zip(recovered.journals).zip(metrics.0).enumerate()
@@ -154,7 +164,13 @@ impl Node {
             let (failure, ..) = select_all(failures).await;
             Err(NodeError::Disk(failure.expect("a shard outlives its node's service")))
         };
-        let keep_up = async { Err(membership.keep_up(&self.shards, stored).await) };
+        let keep_up = async {
+            Err(race(
+                membership.keep_up(&self.shards, stored),
+                membership.keep_noting_logs(&self.shards, &self.directory),
+            )
+            .await)
+        };
         race(race(disk_fails, keep_up), self.serve_clients(&membership, clients, voter)).await
     }
 
@@ -168,14 +184,14 @@ impl Node {
             membership.wait_for_metadata().await;
             Ok(())
         };
-        if self.unless_stopped(has_metadata).await?.is_none() {
+        if unless_stopped(&self.stop, has_metadata).await?.is_none() {
             return Ok(());
         }
         let accepting = listeners::accept_clients(clients, &self.config, &self.shards)?;
         let addresses: Vec<_> =
             self.config.network.clients.values().map(|endpoint| endpoint.bind.to_string()).collect();
         tracing::info!("node {} is ready for clients on {}", self.config.node, addresses.join(", "));
-        self.stop.wait().await;
+        self.serve_until_stopped().await;
 
         let all_shards = 0..self.config.shards.len();
         let drained = all_shards.clone().map(|index| self.shards.call(index, |shard, reply| shard.drain(reply)));
@@ -189,12 +205,15 @@ impl Node {
         }
         sleep(FAREWELL).await;
         let closed = all_shards.map(|index| self.shards.call(index, |shard, reply| shard.close(reply)));
-        match timeout(SETTLE_TIMEOUT, join_all(closed)).await {
+        match timeout(SETTLE_TIMEOUT, join_all(closed))
+            .await
+            .and_then(|logs| logs.into_iter().collect::<Option<Vec<_>>>())
+        {
             Some(logs) => {
-                let logs = logs.into_iter().flat_map(|logs| logs.expect("a shard answers")).collect();
+                let logs = logs.concat();
                 self.directory.note_clean_stop(&CleanStop { broker_epoch: membership.run, logs }).await?;
             }
-            None => tracing::warn!("the disk did not finish in time; the next start will recover as after a crash"),
+            None => tracing::warn!("the disk is full or too slow; the next start will recover as after a crash"),
         }
         Ok(())
     }

@@ -42,7 +42,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         lock.try_lock().is_ok(),
         "{shown} is in use by another `ringwake dev`; stop that one, or pass another --dir"
     );
-    let existing = (1..).take_while(|node: &usize| directory.join(node.to_string()).join("data").exists()).count();
+    let size_file = directory.join("brokers");
+    let existing = std::fs::read_to_string(&size_file).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
     let count = options.brokers.map_or(if existing > 0 { existing } else { USUAL_BROKERS }, usize::from);
     ensure!(
         existing == 0 || count == existing || (count > existing && existing >= MAX_VOTERS),
@@ -57,7 +58,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         let bound = TcpListener::bind((Ipv4Addr::LOCALHOST, port));
         bound.with_context(|| format!("port {port} cannot be used; stop whatever uses it, or pass another --port"))?;
     }
-    cluster.start(&cluster.nodes())?;
+    std::fs::write(&size_file, format!("{count}\n")).with_context(|| format!("cannot write to {shown}"))?;
+    cluster.start_unless(&stop, &cluster.nodes())?;
     let first = cluster.address(1);
     println!(
         "Ringwake is running with {count} broker{}. Data and logs are in {shown}.\n\n    bootstrap.servers={}\n\n    \

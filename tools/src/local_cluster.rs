@@ -8,6 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use ringwake_runtime::mesh::Switch;
 use ringwake_runtime::net::Address;
 use ringwake_server::config::PEER_PORT_OFFSET;
 use rustix::process::{Pid, Signal, kill_process};
@@ -138,9 +139,14 @@ impl LocalCluster {
 
     /// Starts the nodes and waits until they serve clients. They end when the calling thread does.
     pub fn start(&mut self, nodes: &[usize]) -> anyhow::Result<()> {
+        self.start_unless(&Switch::default(), nodes)
+    }
+
+    pub fn start_unless(&mut self, stop: &Switch, nodes: &[usize]) -> anyhow::Result<()> {
         nodes.iter().try_for_each(|node| self.launch(*node))?;
         for _ in 0..START_POLLS {
             self.check_alive()?;
+            ensure!(!stop.is_set(), "interrupted while the brokers were starting");
             if nodes.iter().all(|node| self.log(*node).contains(READY_LINE)) {
                 return Ok(());
             }

@@ -47,10 +47,10 @@ impl Active {
         raft: Raft,
         applied: Rc<Applied>,
         defaults: Defaults,
-        session_timeout: Duration,
         predecessor: Option<(NodeId, Instant)>,
     ) -> Option<Rc<Self>> {
         raft.ensure_linearizable(ReadPolicy::ReadIndex).await.ok()?;
+        let session_timeout = defaults.session_timeout;
         let mut sessions = Sessions::new(session_timeout, now());
         if let Some((node, heard_at)) = predecessor
             && let Some(broker) = applied.image().brokers.get(&node)
@@ -148,6 +148,7 @@ impl Active {
             let (cluster, previous) = (image.cluster.expect("founded on taking over"), image.brokers.get(&node));
             match previous {
                 _ if registration.cluster.is_some_and(|own| own != cluster) => Some(Registered::OtherCluster),
+                _ if registration.holds_all_up_to > image.version => Some(Registered::ControllerIsBehind),
                 Some(same) if same.incarnation == registration.broker.incarnation => {
                     Some(Registered::Accepted { cluster, epoch: same.epoch })
                 }
@@ -181,7 +182,9 @@ impl Active {
             return None;
         }
         let image = self.applied.image();
-        if image.cluster != Some(beat.cluster) || registered(&image).is_some_and(|(epoch, _)| epoch > beat.epoch) {
+        if image.cluster != Some(beat.cluster) {
+            return Some(Update::OtherCluster);
+        } else if registered(&image).is_some_and(|(epoch, _)| epoch > beat.epoch) {
             return Some(Update::Superseded);
         } else if image.version < beat.version.max(beat.epoch.0) {
             return None;
@@ -194,7 +197,8 @@ impl Active {
             let nodes = |image: &Image| Vec::from_iter(must_change(image).then_some(beat.node));
             self.decide(|image| (decide::set_fenced(image, &nodes(image), fence), ())).await?;
         }
-        timeout(beat.wait, self.applied.changed.wait_until(|| self.applied.image().version > beat.version)).await;
+        let wait = beat.wait.min(self.session_timeout / 4);
+        timeout(wait, self.applied.changed.wait_until(|| self.applied.image().version > beat.version)).await;
         Some(self.applied.update_since(beat.version))
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ringwake_runtime::net::Address;
 use ringwake_wire::{BrokerEpoch, Epoch, LogEnd, NodeId, PartitionId, ProducerId, TopicId};
@@ -30,6 +31,7 @@ pub struct Defaults {
     /// `None` is a majority of each topic's replicas.
     pub min_isr: Option<usize>,
     pub unclean_election: bool,
+    pub session_timeout: Duration,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,6 +54,8 @@ pub struct Topic {
     pub id: TopicId,
     pub name: String,
     pub settings: TopicSettings,
+    /// The first version of the image that has it.
+    pub created_in: u64,
     /// Producers with lower ids may have written to an earlier topic of this name.
     pub inherited_producers_below: ProducerId,
     pub partitions: Vec<Partition>,

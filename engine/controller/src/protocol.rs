@@ -90,6 +90,8 @@ pub enum Registered {
     /// Another process with this node id is still alive.
     InUse(Address),
     OtherCluster,
+    /// The broker has seen metadata that the quorum no longer has.
+    ControllerIsBehind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -115,8 +117,9 @@ pub enum Update {
     /// Those that follow the version asked about.
     Decisions(Vec<Arc<Vec<Record>>>),
     Image(Arc<Image>),
-    /// Another process has registered under this node id, or this is another cluster.
+    /// Another process has registered under this node id.
     Superseded,
+    OtherCluster,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

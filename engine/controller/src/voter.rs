@@ -43,7 +43,6 @@ pub struct VoterConfig {
     /// The voters whose ids are configured. These addresses take the place of those at founding.
     pub addresses: BTreeMap<NodeId, Address>,
     pub defaults: Defaults,
-    pub session_timeout: Duration,
     /// The log is snapshotted after this many entries.
     pub snapshot_interval: u64,
 }
@@ -204,10 +203,8 @@ impl Voter {
             self.wait_for(|metrics| metrics.state == ServerState::Leader).await;
             let RaftMetrics { vote, membership_config, .. } = metrics(&self.raft);
             let lead = async {
-                let VoterConfig { defaults, session_timeout, .. } = self.config;
                 let (raft, applied) = (self.raft.clone(), self.applied.clone());
-                let Some(active) =
-                    Active::take_over(raft, applied, defaults, session_timeout, self.last_leader.get()).await
+                let Some(active) = Active::take_over(raft, applied, self.config.defaults, self.last_leader.get()).await
                 else {
                     return sleep(FOUNDING_PAUSE).await;
                 };

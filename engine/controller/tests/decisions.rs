@@ -110,7 +110,7 @@ fn rule_12_eligibility_ends_with_the_record_that_restores_or_lowers_min_isr() {
         [3, 2].into_iter().for_each(|id| cluster.fence(id, true));
         assert_eq!(cluster.partition().eligible, [(NodeId(2), Standing::Trusted)].into());
         if lower {
-            cluster.0.apply(&decide::set_defaults(&cluster.0, Defaults { min_isr: Some(1), unclean_election: false }));
+            cluster.0.apply(&decide::set_defaults(&cluster.0, Defaults { min_isr: Some(1), ..Defaults::default() }));
         } else {
             let run = cluster.register(3, None);
             cluster.propose(&cluster.proposal(&[1], Some((3, run))));

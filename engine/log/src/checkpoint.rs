@@ -59,6 +59,11 @@ pub fn path(directory: &Path) -> PathBuf {
     directory.join(FILE_NAME)
 }
 
+pub fn without(ranges: &[Range<Offset>], taken: &Range<Offset>) -> Vec<Range<Offset>> {
+    let rest = |range: &Range<Offset>| [range.start..range.end.min(taken.start), range.start.max(taken.end)..range.end];
+    ranges.iter().flat_map(rest).filter(|range| !range.is_empty()).collect()
+}
+
 impl Segments {
     pub fn iter(&self) -> impl Iterator<Item = &Segment> {
         self.sealed.iter().chain(self.active.iter().map(|(segment, _)| segment))
@@ -75,9 +80,7 @@ impl Segments {
 
     /// Takes `mended` out of the damaged ranges.
     pub fn mend(&mut self, mended: &Range<Offset>) {
-        let rest =
-            |range: &Range<Offset>| [range.start..range.end.min(mended.start), range.start.max(mended.end)..range.end];
-        self.damaged = self.damaged.iter().flat_map(rest).filter(|range| !range.is_empty()).collect();
+        self.damaged = without(&self.damaged, mended);
         self.history_has_gaps &= !self.damaged.is_empty();
     }
 

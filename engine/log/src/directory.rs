@@ -16,6 +16,7 @@ const FORMAT_VERSION: u32 = 1;
 const LOCK: &str = "lock";
 const IDENTITY: &str = "identity";
 const CLEAN_STOP: &str = "clean-stop";
+const RESERVE: &str = "reserve";
 /// Long enough for a process that was just killed to be gone.
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 
@@ -28,6 +29,9 @@ pub struct Identity {
     pub directory: Uuid,
     /// Unknown until the node first hears from a controller.
     pub cluster: Option<Uuid>,
+    /// The directory has had a log for each of the node's partitions in this version of the metadata. One that is
+    /// missing was thus lost, and a controller with an older version has lost its own log.
+    pub holds_all_up_to: u64,
 }
 
 /// What the broker held when it stopped with everything flushed.
@@ -79,7 +83,8 @@ impl DataDirectory {
             Some(other) => return refuse(format!("has format version {other}, which needs a newer Ringwake")),
             None => {
                 let directory = Uuid::from_u128(random_u128());
-                let identity = Identity { format_version: FORMAT_VERSION, node, directory, cluster: None };
+                let identity =
+                    Identity { format_version: FORMAT_VERSION, node, directory, cluster: None, holds_all_up_to: 0 };
                 note::write(&path, &identity).await?;
                 identity
             }
@@ -100,11 +105,28 @@ impl DataDirectory {
         match self.identity().cluster {
             Some(own) if own == cluster => Ok(()),
             Some(_) => Err(StorageError::new(&self.root, "belongs to another cluster than the controller's")),
-            None => {
-                let identity = Identity { cluster: Some(cluster), ..self.identity() };
-                note::write(&self.root.join(IDENTITY), &identity).await.map(|()| self.identity.set(identity))
-            }
+            None => self.save(Identity { cluster: Some(cluster), ..self.identity() }).await,
         }
+    }
+
+    pub async fn note_holds_all_up_to(&self, version: u64) -> Result<()> {
+        self.save(Identity { holds_all_up_to: version, ..self.identity() }).await
+    }
+
+    async fn save(&self, identity: Identity) -> Result<()> {
+        note::write(&self.root.join(IDENTITY), &identity).await.map(|()| self.identity.set(identity))
+    }
+
+    /// Holds space back, where there is any, so that the node can stop and start again on a full disk.
+    pub async fn reserve_space(&self, bytes: u64) {
+        let reserve = async { File::open(&self.root.join(RESERVE), OpenMode::Create).await?.allocate(0, bytes).await };
+        if reserve.await.is_err() {
+            self.release_space().await;
+        }
+    }
+
+    pub async fn release_space(&self) {
+        let _nothing_more_to_do = fs::remove_file(&self.root.join(RESERVE)).await;
     }
 
     pub fn partitions(&self) -> PathBuf {

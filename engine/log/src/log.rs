@@ -92,6 +92,10 @@ impl Log {
         Self { partition, directory, store, state: RefCell::new(state), turn: Budget::new(1), segment_bytes }
     }
 
+    pub fn partition(&self) -> PartitionId {
+        self.partition
+    }
+
     pub fn end(&self) -> Offset {
         self.state.borrow().end
     }

@@ -4,21 +4,23 @@
 //! repair and everything after it stays. Above it, the log ends at the first gap, which is a torn write.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ringwake_runtime::buffer::BLOCK;
 use ringwake_runtime::fs::{self, File, OpenMode};
-use ringwake_runtime::wall_clock_ms;
+use ringwake_runtime::{random, wall_clock_ms};
 use ringwake_wire::batch::Entry;
 use ringwake_wire::{Offset, PartitionId};
+use uuid::Uuid;
 
 use crate::checkpoint::{self, Checkpoint, StoredLog};
 use crate::directory::DataDirectory;
 use crate::journal::{self, JournalFile, Record};
 use crate::segment::{Index, LOG_EXTENSION, Segment, SegmentName};
 use crate::writer::DELETED_EXTENSION;
-use crate::{AtPath, Result, StorageError, frame, note};
+use crate::{AtPath, Result, frame, note};
 
 const CONCURRENT_LOGS: usize = 32;
 
@@ -51,14 +53,22 @@ pub async fn recover(directory: &DataDirectory, shards: usize, journal_bytes: u6
 }
 
 async fn recover_log(directory: PathBuf, journalled: &Journalled) -> Result<Option<StoredLog>> {
-    let (files, path) = (fs::list(&directory).await.at(&directory)?, checkpoint::path(&directory));
-    let was_deleted = directory.extension().is_some_and(|extension| extension == DELETED_EXTENSION);
-    let Some(checkpoint) = (if was_deleted { None } else { note::read::<Checkpoint>(&path).await? }) else {
-        if !was_deleted && files.iter().any(|name| name.ends_with(LOG_EXTENSION)) {
-            let fix = "is missing. Move the partition's directory away to have it copied from its other replicas";
-            return Err(StorageError::new(&path, fix));
-        }
+    let extension = directory.extension().unwrap_or_default();
+    if extension == DELETED_EXTENSION && names_a_log(&directory.with_extension("")) {
         return fs::remove_tree(&directory).await.at(&directory).map(|()| None);
+    } else if !names_a_log(&directory) {
+        tracing::warn!("{} is not a partition, and is left alone", directory.display());
+        return Ok(None);
+    }
+    let (files, path) = (fs::list(&directory).await.at(&directory)?, checkpoint::path(&directory));
+    let checkpoint = match note::read::<Checkpoint>(&path).await {
+        Ok(Some(checkpoint)) => checkpoint,
+        // Its creation was cut short.
+        Ok(None) if !files.iter().any(|name| name.ends_with(LOG_EXTENSION)) => {
+            return fs::remove_tree(&directory).await.at(&directory).map(|()| None);
+        }
+        Err(error) if error.cause.kind() != ErrorKind::InvalidData => return Err(error),
+        _ => return set_aside(&directory).await.map(|()| None),
     };
     // What an earlier process renamed here may be visible and not yet durable.
     fs::sync_directory(&directory).await.at(&directory)?;
@@ -69,6 +79,7 @@ async fn recover_log(directory: PathBuf, journalled: &Journalled) -> Result<Opti
     let mut names: Vec<_> = files.iter().filter_map(|name| SegmentName::parse(name)).collect();
     names.sort_by_key(|name| name.serial);
     names.dedup();
+    replay.note_missing(|name| files.binary_search(&name.log_file()).is_ok());
     replay.scan_tails(&names).await?;
     replay.apply_journal(&records).await?;
     let Replay { checkpoint, changed, .. } = replay;
@@ -82,6 +93,19 @@ async fn recover_log(directory: PathBuf, journalled: &Journalled) -> Result<Opti
         tracing::error!("{}: {}", directory.display(), crate::ReadError::Damaged(range.clone()));
     }
     Ok(Some(StoredLog { directory, checkpoint }))
+}
+
+/// Whether the path ends in a topic id, as a partition's directory does.
+fn names_a_log(path: &Path) -> bool {
+    path.extension().is_some_and(|id| Uuid::try_parse_ascii(id.as_encoded_bytes()).is_ok())
+}
+
+/// Without its checkpoint a log cannot be trusted. It counts as lost, and is kept for the operator.
+async fn set_aside(directory: &Path) -> Result<()> {
+    let aside = directory.with_added_extension(format!("damaged-{:08x}", random() as u32));
+    tracing::error!("moved a partition whose checkpoint is missing or damaged to {}", aside.display());
+    fs::rename(directory, &aside).await.at(directory)?;
+    fs::sync_directory(directory.parent().expect("it was listed in one")).await.at(directory)
 }
 
 struct Replay<'a> {
@@ -112,6 +136,21 @@ impl Replay<'_> {
         }
     }
 
+    /// Found now, a segment that is gone is repaired before another replica can lose it too.
+    fn note_missing(&mut self, is_there: impl Fn(&SegmentName) -> bool) {
+        let segments = &mut self.checkpoint.segments;
+        let mut missing: Vec<_> = segments.sealed.extract_if(.., |segment| !is_there(&segment.name)).collect();
+        missing.extend(segments.active.take_if(|(segment, _)| !is_there(&segment.name)).map(|(segment, _)| segment));
+        for segment in missing {
+            // What an earlier repair has put in other segments is not lost with it.
+            let elsewhere = segments.iter().filter(|other| other.name.serial > segment.name.serial);
+            let elsewhere: Vec<_> = elsewhere.map(|other| other.offsets.clone()).collect();
+            let lost = elsewhere.iter().fold(vec![segment.offsets], |lost, kept| checkpoint::without(&lost, kept));
+            segments.damaged.extend(lost);
+            self.changed = true;
+        }
+    }
+
     async fn scan_tails(&mut self, names: &[SegmentName]) -> Result<()> {
         let first_new = self.checkpoint.segments.next_serial;
         if let Some((segment, index)) = self.checkpoint.segments.active.take() {
@@ -130,7 +169,11 @@ impl Replay<'_> {
     async fn scan_tail(&mut self, mut segment: Segment, mut index: Index) -> Result<()> {
         let (name, path) = (segment.name, segment.name.log_path(self.directory));
         let file = File::open(&path, OpenMode::Create).await.at(&path)?;
-        if file.length().at(&path)? == segment.size && !segment.offsets.is_empty() {
+        let length = file.length().at(&path)?;
+        if length < segment.size {
+            let intact_end = index.last_where(&segment, |point| point.position <= length).offset;
+            self.checkpoint.segments.damaged.push(intact_end..segment.offsets.end);
+        } else if length == segment.size && !segment.offsets.is_empty() {
             self.checkpoint.segments.active = Some((segment, index));
             return Ok(());
         }

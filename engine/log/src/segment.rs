@@ -32,8 +32,12 @@ impl SegmentName {
         Some(Self { base, serial, salt: Salt::from_str_radix(fields.next()?, 16).ok()? })
     }
 
+    pub fn log_file(&self) -> String {
+        format!("{:020}-{}-{:08x}.{LOG_EXTENSION}", self.base.0, self.serial, self.salt)
+    }
+
     pub fn log_path(&self, directory: &Path) -> PathBuf {
-        directory.join(format!("{:020}-{}-{:08x}.{LOG_EXTENSION}", self.base.0, self.serial, self.salt))
+        directory.join(self.log_file())
     }
 
     pub fn index_path(&self, directory: &Path) -> PathBuf {

@@ -31,7 +31,7 @@ const RELIEVED_AT_ONCE: usize = 32;
 /// A bound on a mark's size apart from its epochs.
 const MARK_BYTES: usize = 80;
 /// Leaves room for the topic id and the partition within a file name's 255 bytes.
-const MAX_NAME_IN_PATH: usize = 180;
+const MAX_NAME_IN_PATH: usize = 170;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct StoreLimits {

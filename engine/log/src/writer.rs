@@ -3,6 +3,7 @@
 
 use std::rc::Rc;
 
+use ringwake_replica::EpochStart;
 use ringwake_runtime::fs::{self, File, OpenMode};
 use ringwake_runtime::{random, spawn, wall_clock_ms};
 use ringwake_wire::Offset;
@@ -11,6 +12,7 @@ use ringwake_wire::batch::Entry;
 use crate::checkpoint::{self, Checkpoint};
 use crate::log::{Log, State};
 use crate::segment::{Index, Segment};
+use crate::store::Notice;
 use crate::{AtPath, Result, StorageError, frame, note};
 
 pub(crate) const DELETED_EXTENSION: &str = "deleted";
@@ -247,6 +249,32 @@ impl Log {
         (state.truncating, state.marked) = (false, None);
         state.journalled.clear();
         self.repin(state);
+    }
+
+    /// Extends the log to `end` with records that no replica can read, so that what follows them can be appended.
+    /// `epochs` are theirs. The same terms apply as for [`Log::truncate`].
+    pub async fn skip_damaged(self: &Rc<Self>, end: Offset, epochs: &[EpochStart]) {
+        self.state.borrow_mut().truncating = true;
+        let start = self.end();
+        let skip = async || {
+            self.write_out(start).await?;
+            self.seal_active().await?;
+            self.evict(start);
+            {
+                let state = &mut *self.state.borrow_mut();
+                state.segments.mend(&(start..end));
+                state.segments.damaged.push(start..end);
+                (state.segments.end, state.segments.history_has_gaps) = (end, true);
+                (state.end, state.claimed_end) = (end, end);
+                epochs.iter().for_each(|epoch| state.history.epochs.record(*epoch));
+            }
+            self.write_checkpoint().await?;
+            self.state.borrow_mut().durable_end = end;
+            Ok(())
+        };
+        self.change_files(skip).await;
+        self.state.borrow_mut().truncating = false;
+        self.store.notices.push(Notice::Damaged(self.partition));
     }
 
     /// Stores another replica's copy of damaged entries. False, with nothing changed, unless they are consecutive

@@ -115,7 +115,7 @@ async fn run_on(machine: Machine, process: impl Future<Output = ()> + 'static) {
 }
 
 #[test]
-fn rule_20_a_power_cut_at_any_step_loses_nothing_durable_and_rule_05_brings_nothing_back() {
+fn rule_20_a_power_cut_at_any_step_loses_nothing_durable_and_undoes_no_truncation() {
     for step in 0.. {
         let story = async move {
             let (machine, models) = (Machine::new("broker"), Models::default());
@@ -176,6 +176,24 @@ async fn append_three(log: &Rc<Log>, size: usize) {
     }
     log.raise_high_watermark(Offset(2));
     sleep(Duration::from_millis(200)).await;
+}
+
+#[test]
+fn rule_05_a_truncation_waits_for_a_write_in_flight() {
+    for delay_us in (0..4000).step_by(100) {
+        let replace = async move |log: &Rc<Log>| {
+            log.append(entry(Offset(0), (1, 80_000)));
+            sleep(Duration::from_micros(delay_us)).await;
+            log.truncate(Offset(0)).await;
+            log.append(entry(Offset(0), (2, 10)));
+            sleep(Duration::from_millis(100)).await;
+        };
+        across_a_power_cut(
+            replace,
+            |_| {},
+            async |log| assert_eq!((log.end(), log.log_end().epoch), (Offset(1), Epoch(2))),
+        );
+    }
 }
 
 #[test]

@@ -80,6 +80,7 @@ impl Config {
         let shards = shards(given, node, host)?;
         let rebalance_after =
             Duration::from_secs(given.number("leader.imbalance.check.interval.seconds", 1..=INT as u64)?.unwrap_or(5));
+        let session_timeout = given.millis("broker.session.timeout.ms", 2000)?;
         let mut config = Self {
             node,
             network: Network::take(given, node, &host.name)?,
@@ -99,14 +100,15 @@ impl Config {
             defaults: Defaults {
                 min_isr: given.number("min.insync.replicas", 1..=INT)?,
                 unclean_election: given.flag("unclean.leader.election.enable", false)?,
+                session_timeout,
             },
             lag_limits: LagLimits {
                 time: given.millis("replica.lag.time.max.ms", 10_000)?,
                 messages: given.number("replica.lag.max.messages", 1..=i64::MAX)?.unwrap_or(500),
             },
             rebalance_after: given.flag("auto.leader.rebalance.enable", true)?.then_some(rebalance_after),
-            session_timeout: given.millis("broker.session.timeout.ms", 2000)?,
-            heartbeat_interval: given.millis("broker.heartbeat.interval.ms", 250)?,
+            session_timeout,
+            heartbeat_interval: given.millis("broker.heartbeat.interval.ms", 250)?.min(session_timeout / 4),
             snapshot_interval: given.number("metadata.log.max.records.between.snapshots", 4..=100_000)?.unwrap_or(256),
             max_message_bytes: given.number("message.max.bytes", 0..=INT)?.unwrap_or(MIB + 12),
             max_request_bytes: given.number("socket.request.max.bytes", 1024..=MAX_REQUEST_BYTES)?.unwrap_or(100 * MIB),
@@ -117,13 +119,6 @@ impl Config {
             producer_expiry: given.millis("producer.id.expiration.ms", 24 * 3600 * 1000)?,
             ignored: vec![],
         };
-        if config.heartbeat_interval * 2 > config.session_timeout {
-            let limit = config.session_timeout.as_millis();
-            return Err(invalid(
-                "broker.heartbeat.interval.ms",
-                format!("must be at most half of broker.session.timeout.ms ({limit})"),
-            ));
-        }
         config.ignored = properties.ignored()?;
         Ok(config)
     }

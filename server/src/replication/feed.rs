@@ -3,11 +3,12 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::ops::Range;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
 use ringwake_controller::{Image, peer};
-use ringwake_log::Log;
+use ringwake_log::{Log, ReadError};
 use ringwake_replica::Leader;
 use ringwake_runtime::net::Socket;
 use ringwake_runtime::sync::{Budget, Charge, Event, race};
@@ -17,7 +18,7 @@ use ringwake_wire::frame::FrameReader;
 use ringwake_wire::{BrokerEpoch, Epoch, NodeId, Offset, PartitionId};
 
 use super::protocol::{self, Follow, FromFollower, FromLeader, News};
-use crate::shard::Shard;
+use crate::shard::{Partition, Shard};
 
 /// A frame takes no more partitions once it is this large, and no partition gets more in one turn.
 const FRAME_BYTES: usize = 1 << 20;
@@ -34,7 +35,8 @@ pub struct Feed {
     early: RefCell<BTreeMap<PartitionId, Follow>>,
     /// The subscriptions that have something to send, which take turns.
     ready: RefCell<VecDeque<Weak<Subscription>>>,
-    diverged: RefCell<Vec<FromLeader>>,
+    /// Messages other than records.
+    untold: RefCell<Vec<FromLeader>>,
     work: Event,
     cold_reads: Rc<Budget>,
 }
@@ -43,7 +45,7 @@ pub struct Feed {
 pub struct Subscription {
     feed: Weak<Feed>,
     follower: NodeId,
-    partition: PartitionId,
+    partition: Weak<Partition>,
     epoch: Epoch,
     log: Rc<Log>,
     next: Cell<Offset>,
@@ -88,6 +90,21 @@ impl Subscription {
         }
     }
 
+    /// Tells the follower to go past damage that nobody can repair, or it would never catch up. That ends this
+    /// subscription: the follower asks again from the other side.
+    fn pass_hole(&self, range: &Range<Offset>) -> bool {
+        let is_hopeless = self.partition.upgrade().is_some_and(|partition| partition.is_beyond_repair(range));
+        let Some(feed) = self.feed().filter(|_| is_hopeless) else { return false };
+        let mut epochs = self.log.history().epochs.starting_from(self.next.get()).to_vec();
+        epochs.retain(|start| start.offset < range.end);
+        feed.tell(FromLeader {
+            partition: self.log.partition(),
+            epoch: self.epoch,
+            news: News::Hole { end: range.end, epochs },
+        });
+        true
+    }
+
     /// The next entries, unless they must first be read from disk, which holds no other partition up.
     fn next_entries(self: &Rc<Self>, cold_reads: &Rc<Budget>) -> Option<Vec<Entry>> {
         let read = self.read.take().map(|(entries, _)| entries);
@@ -96,7 +113,13 @@ impl Subscription {
                 (Rc::downgrade(self), self.log.clone(), self.next.get(), cold_reads.clone());
             let read = async move {
                 let slot = cold_reads.acquire(1).await;
-                let read = log.read(next..log.end(), FRAME_BYTES).await.ok().zip(Some(slot));
+                let read = log.read(next..log.end(), FRAME_BYTES).await;
+                if let Err(ReadError::Damaged(range)) = &read
+                    && subscription.upgrade().is_some_and(|subscription| subscription.pass_hole(range))
+                {
+                    return;
+                }
+                let read = read.ok().zip(Some(slot));
                 if read.is_none() {
                     sleep(READ_RETRY_PAUSE).await;
                 }
@@ -120,9 +143,9 @@ impl Subscription {
 
 impl Feed {
     pub fn new(shard: &Shard, follower: NodeId, run: BrokerEpoch, serial: u64) -> Rc<Self> {
-        let (heard_at, cold_reads, (early, ready, diverged, work)) =
+        let (heard_at, cold_reads, (early, ready, untold, work)) =
             (now().into(), Budget::new(COLD_READS), Default::default());
-        let feed = Rc::new(Self { follower, run, serial, heard_at, early, ready, diverged, work, cold_reads });
+        let feed = Rc::new(Self { follower, run, serial, heard_at, early, ready, untold, work, cold_reads });
         let mut feeds = shard.feeds.borrow_mut();
         feeds.retain(|feed| feed.strong_count() > 0);
         feeds.push(Rc::downgrade(&feed));
@@ -142,8 +165,8 @@ impl Feed {
         };
         let send = async {
             loop {
-                let has_work = || !self.ready.borrow().is_empty() || !self.diverged.borrow().is_empty();
-                let idle = timeout(shard.config.heartbeat_interval * 2, self.work.wait_until(has_work)).await.is_none();
+                let has_work = || !self.ready.borrow().is_empty() || !self.untold.borrow().is_empty();
+                let idle = timeout(super::ping_interval(shard), self.work.wait_until(has_work)).await.is_none();
                 let (messages, entries) = self.gather();
                 if idle || !messages.is_empty() {
                     socket.send(protocol::encode(&messages, &entries, &shard.metrics.copied_bytes)).await?;
@@ -153,8 +176,13 @@ impl Feed {
         race(race(receive, send), super::fall_silent(shard, &self.heard_at)).await
     }
 
+    fn tell(&self, message: FromLeader) {
+        self.untold.borrow_mut().push(message);
+        self.work.notify();
+    }
+
     fn gather(&self) -> (Vec<FromLeader>, Vec<Entry>) {
-        let (mut messages, mut all_entries, mut bytes) = (self.diverged.take(), vec![], 0);
+        let (mut messages, mut all_entries, mut bytes) = (self.untold.take(), vec![], 0);
         while bytes < FRAME_BYTES
             && let Some(subscription) = { self.ready.borrow_mut().pop_front() }
         {
@@ -163,7 +191,7 @@ impl Feed {
             let high_watermark = subscription.log.high_watermark();
             subscription.sent_high_watermark.set(high_watermark);
             let news = News::Records { high_watermark, batches: protocol::describe(&entries) };
-            messages.push(FromLeader { partition: subscription.partition, epoch: subscription.epoch, news });
+            messages.push(FromLeader { partition: subscription.log.partition(), epoch: subscription.epoch, news });
             bytes += entries.iter().map(|entry| entry.batch.size()).sum::<usize>();
             all_entries.extend(entries);
         }
@@ -206,9 +234,8 @@ impl Feed {
 
     fn subscribe(self: &Rc<Self>, shard: &Shard, follow: Follow) {
         let Follow { partition: id, epoch, end, flushed } = follow;
-        let leads_in_epoch = |partition: &Rc<crate::shard::Partition>| {
-            partition.leading().is_some_and(|leading| leading.rules.epoch() == epoch)
-        };
+        let leads_in_epoch =
+            |partition: &Rc<Partition>| partition.leading().is_some_and(|leading| leading.rules.epoch() == epoch);
         let Some(partition) = shard.partition(id).filter(leads_in_epoch) else {
             self.early.borrow_mut().insert(id, follow);
             return;
@@ -223,13 +250,12 @@ impl Feed {
             }
             leading.subscriptions.retain(|subscription| subscription.follower != self.follower);
             if let Some(leader_end) = divergence {
-                self.diverged.borrow_mut().push(FromLeader { partition: id, epoch, news: News::Diverged(leader_end) });
-                return self.work.notify();
+                return self.tell(FromLeader { partition: id, epoch, news: News::Diverged(leader_end) });
             }
             let subscription = Rc::new(Subscription {
                 feed: Rc::downgrade(self),
                 follower: self.follower,
-                partition: id,
+                partition: Rc::downgrade(&partition),
                 epoch,
                 log: log.clone(),
                 next: end.offset.into(),

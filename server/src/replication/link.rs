@@ -121,7 +121,7 @@ impl Link {
             })
         };
         loop {
-            timeout(shard.config.heartbeat_interval * 2, self.work.wait_until(|| !self.owed.borrow().is_empty())).await;
+            timeout(super::ping_interval(shard), self.work.wait_until(|| !self.owed.borrow().is_empty())).await;
             let messages: Vec<_> = self.owed.take().into_iter().filter_map(message).collect();
             socket.send(peer::encode(&messages).finish()).await?;
         }
@@ -153,7 +153,8 @@ impl Link {
             shard.partition(message.partition).filter(|partition| partition.epoch_on(self) == Some(message.epoch));
         match (message.news, partition) {
             (News::Diverged(leader_end), Some(partition)) => shard.cut_diverged(partition, leader_end),
-            (News::Diverged(_), None) => {}
+            (News::Hole { end, epochs }, Some(partition)) => shard.skip_hole(partition, end, epochs),
+            (News::Diverged(_) | News::Hole { .. }, None) => {}
             (News::Records { batches, .. }, None) => {
                 batches.iter().try_for_each(|batch| batch.take_from(frame).map(drop))?
             }

@@ -10,7 +10,7 @@ mod repair;
 use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ringwake_controller::peer;
 use ringwake_runtime::net::Socket;
@@ -59,9 +59,13 @@ async fn receive(socket: &Socket, frames: &mut FrameReader, heard_at: &Cell<Inst
     }
 }
 
-/// Both ends send something every heartbeat or two, so long silence means that the connection is dead.
+fn ping_interval(shard: &Shard) -> Duration {
+    shard.session_timeout() / 4
+}
+
+/// Both ends send something at every ping interval, so long silence means that the connection is dead.
 async fn fall_silent(shard: &Shard, heard_at: &Cell<Instant>) -> io::Result<()> {
-    while let deadline = heard_at.get() + shard.config.session_timeout * 2
+    while let deadline = heard_at.get() + shard.session_timeout() * 2
         && now() < deadline
     {
         sleep_until(deadline).await;

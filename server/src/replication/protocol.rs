@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use ringwake_controller::peer;
+use ringwake_replica::EpochStart;
 use ringwake_runtime::buffer::Counter;
 use ringwake_wire::batch::{Batch, Entry};
 use ringwake_wire::codec::malformed;
@@ -63,6 +64,8 @@ pub enum News {
     Records { high_watermark: Offset, batches: Vec<Described> },
     /// The leader's largest epoch that is not above the follower's last, and its end.
     Diverged(LogEnd),
+    /// No replica can read the records from the follower's end up to here, which are of these epochs.
+    Hole { end: Offset, epochs: Vec<EpochStart> },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -36,40 +36,45 @@ pub fn repair(shard: &Rc<Shard>, partition: Rc<Partition>) {
     let shard = shard.clone();
     let repair = async move {
         while !partition.log.damaged().is_empty() && shard.partition(partition.id).is_some() {
-            let mut best = Search::NeverReplicated;
+            let (mut mended_any, mut beyond_repair) = (false, vec![]);
             for range in partition.log.damaged() {
                 let epoch = partition.leading().map(|leading| leading.rules.epoch());
-                let search = search_peers(&shard, &partition, &range).await;
-                if let Some(epoch) = epoch.filter(|_| search == Search::NeverReplicated) {
-                    give_up_uncommitted(&shard, &partition, epoch, range.start);
-                }
-                best = best.max(search);
-            }
-            if best <= Search::NoGoodCopy && !partition.repair_was_tried.replace(true) {
-                for range in partition.log.damaged() {
-                    tracing::error!("{partition}: {}, and no other replica has them", ReadError::Damaged(range));
+                match search_peers(&shard, &partition, &range).await {
+                    Search::Mended => mended_any = true,
+                    Search::SomeDidNotAnswer => {
+                        beyond_repair.extend(partition.is_beyond_repair(&range).then_some(range))
+                    }
+                    Search::NeverReplicated if give_up_uncommitted(&shard, &partition, epoch, range.start) => {}
+                    Search::NeverReplicated | Search::NoGoodCopy => beyond_repair.push(range),
                 }
             }
-            if best != Search::Mended {
+            for range in beyond_repair.iter().filter(|range| !partition.is_beyond_repair(range)) {
+                tracing::error!("{partition}: {}, and no other replica has them", ReadError::Damaged(range.clone()));
+            }
+            partition.beyond_repair.replace(beyond_repair);
+            if !mended_any {
                 sleep(RETRY_PAUSE).await;
             }
         }
         partition.repairing.set(false);
-        partition.repair_was_tried.set(false);
     };
     spawn(repair).detach();
 }
 
-/// No follower can get past damage that only the leader has, so nothing would ever be committed again. The leader
-/// cuts its log there, in a new epoch, since the same offsets will hold other records.
-fn give_up_uncommitted(shard: &Shard, partition: &Partition, epoch: Epoch, from: Offset) {
+/// Damage that only the leader has and that was never committed need not become a hole that consumers meet. The
+/// leader cuts its log there, in a new epoch, since the same offsets will hold other records. `epoch` is the one
+/// that it led in when the peers were asked. Returns whether the range is of that kind.
+fn give_up_uncommitted(shard: &Shard, partition: &Partition, epoch: Option<Epoch>, from: Offset) -> bool {
+    let image = shard.image();
+    let needs_copies = image.partition(partition.id).is_some_and(|(topic, state)| image.min_isr(topic, state) > 1);
+    let is_uncommitted = needs_copies && from >= partition.log.high_watermark();
     shard.lead(partition, |leading| {
-        let rules = &mut leading.rules;
-        if rules.epoch() == epoch && rules.assignment().min_isr > 1 && from >= rules.high_watermark() {
-            partition.hopeless_from.set(Some((epoch, from)));
-            rules.hand_over(shard.config.node);
+        if is_uncommitted && epoch == Some(leading.rules.epoch()) {
+            partition.hopeless_from.set(Some((leading.rules.epoch(), from)));
+            leading.rules.hand_over(shard.config.node);
         }
     });
+    is_uncommitted
 }
 
 async fn search_peers(shard: &Shard, partition: &Partition, range: &Range<Offset>) -> Search {

@@ -76,6 +76,10 @@ impl Waiter {
     }
 }
 
+pub(super) fn out_of_space() -> Refusal {
+    Refusal::new(ErrorCode::KafkaStorageError, "the broker is out of disk space or of file descriptors")
+}
+
 impl Shard {
     pub fn append(&self, batches: Vec<(PartitionId, Batch)>, acks: Acks, timeout: Duration, reply: Reply<Appended>) {
         let unset = vec![Err(ErrorCode::NotLeaderOrFollower.into()); batches.len()];
@@ -147,8 +151,8 @@ impl Shard {
             let reason = format!("the ISR is {:?}, and min.insync.replicas is {}", assignment.isr, assignment.min_isr);
             Err(Refusal::new(ErrorCode::NotEnoughReplicas, reason))
         } else if self.store.is_short_of_space() {
-            Err(Refusal::new(ErrorCode::KafkaStorageError, "the broker is out of disk space or of file descriptors"))
-        } else if batch.sequence().is_some() && partition.log.history_has_gaps() && !partition.repair_was_tried.get() {
+            Err(out_of_space())
+        } else if batch.sequence().is_some() && partition.awaits_history() {
             Err(Refusal::new(ErrorCode::KafkaStorageError, "duplicates cannot be told until the log is repaired"))
         } else {
             partition.log.history().producers.admit(batch, partition.inherited_producers_below)

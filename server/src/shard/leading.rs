@@ -12,7 +12,7 @@ use ringwake_wire::{ErrorCode, NodeId, Offset, Refusal};
 use super::append::Waiter;
 use super::read::Watcher;
 use super::{Partition, Shard};
-use crate::replication::Subscription;
+use crate::replication::{Feed, Subscription};
 
 /// A handover waits this long at most for the followers to catch up, and holds appends back for [`HANDOVER_HOLD`].
 const HANDOVER_DRAIN: Duration = Duration::from_millis(100);
@@ -151,9 +151,8 @@ impl Shard {
     pub(super) fn is_in_touch(&self, leading: &Leading) -> bool {
         let (now, isr) = (now(), &leading.rules.assignment().isr);
         let follows = |node: &NodeId| {
-            let heard_lately = |feed: Rc<crate::replication::Feed>| {
-                feed.follower == *node && now < feed.heard_at() + self.config.session_timeout
-            };
+            let heard_lately =
+                |feed: Rc<Feed>| feed.follower == *node && now < feed.heard_at() + self.session_timeout();
             *node == self.config.node
                 || leading.subscriptions.iter().filter_map(|subscription| subscription.feed()).any(heard_lately)
         };

@@ -33,6 +33,8 @@ pub use read::{Read, ReadOutcome, Watcher};
 use crate::replication::{self, Feed, Link, LinkKey};
 use crate::{Config, ShardMetrics};
 
+const SPACE_PATIENCE: Duration = Duration::from_secs(1);
+
 pub type Reply<R> = mesh::Reply<Shard, R>;
 
 pub struct ShardSetup {
@@ -177,6 +179,17 @@ impl Shard {
         self.changed.wait_until(|| self.image.borrow().version >= version).await;
     }
 
+    /// The controller's, once it is known, since that is the one that fences.
+    pub fn session_timeout(&self) -> Duration {
+        let image = self.image.borrow();
+        if image.version > 0 { image.defaults.session_timeout } else { self.config.session_timeout }
+    }
+
+    /// The image's version, if the shard has a log for each of its partitions in it.
+    pub fn complete_version(&self) -> Option<u64> {
+        (self.opening.borrow().is_empty() && self.phase.get() != Phase::Closed).then(|| self.image.borrow().version)
+    }
+
     pub fn partition(&self, id: PartitionId) -> Option<Rc<Partition>> {
         self.partitions.borrow().get(&id).cloned()
     }
@@ -215,15 +228,24 @@ impl Shard {
         spawn(drain).detach();
     }
 
-    /// Stops all writing, flushes everything, and answers with where each log ends.
+    /// Stops all writing, flushes everything, and answers with where each log ends. On a full disk it gives no answer.
     pub fn close(self: &Rc<Self>, reply: Reply<Vec<(PartitionId, LogEnd)>>) {
         self.phase.set(Phase::Closed);
         self.give_up_roles();
         let (shard, partitions) = (self.clone(), self.all_partitions());
         let close = async move {
             shard.changed.wait_until(|| partitions.iter().all(|partition| !partition.truncating.get())).await;
-            join_all(partitions.iter().map(|partition| partition.log.settle())).await;
-            reply.send(partitions.iter().map(|partition| (partition.id, partition.log.log_end())).collect());
+            let settle = async {
+                join_all(partitions.iter().map(|partition| partition.log.settle())).await;
+                reply.send(partitions.iter().map(|partition| (partition.id, partition.log.log_end())).collect());
+            };
+            let out_of_space = async {
+                sleep(SPACE_PATIENCE).await;
+                while !shard.store.is_short_of_space() {
+                    sleep(SPACE_PATIENCE).await;
+                }
+            };
+            race(settle, out_of_space).await;
         };
         spawn(close).detach();
     }

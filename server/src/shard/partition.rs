@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::fmt;
+use std::ops::Range;
 use std::rc::Rc;
 
 use ringwake_log::Log;
@@ -16,11 +17,11 @@ pub struct Partition {
     pub inherited_producers_below: ProducerId,
     pub log: Rc<Log>,
     pub role: RefCell<Role>,
-    /// It has no role until the truncation is durable.
+    /// It has no role while its log's end is being moved.
     pub truncating: Cell<bool>,
     pub repairing: Cell<bool>,
-    /// Every peer has been asked for the damaged ranges at least once.
-    pub repair_was_tried: Cell<bool>,
+    /// The damaged ranges that every peer has been asked for in vain.
+    pub beyond_repair: RefCell<Vec<Range<Offset>>>,
     /// Where this leader's log is to be cut, if the epoch after the given one is its own too.
     pub hopeless_from: Cell<Option<(Epoch, Offset)>>,
 }
@@ -43,6 +44,15 @@ impl Partition {
             _ => None,
         });
         leading.ok()
+    }
+
+    pub fn is_beyond_repair(&self, range: &Range<Offset>) -> bool {
+        self.beyond_repair.borrow().contains(range)
+    }
+
+    /// Whether a repair may yet bring back batches that duplicate detection should know.
+    pub fn awaits_history(&self) -> bool {
+        self.log.history_has_gaps() && !self.log.damaged().iter().all(|range| self.is_beyond_repair(range))
     }
 
     /// The epoch in which it follows on this link.

@@ -43,7 +43,7 @@ impl Partition {
         // Once no peer has a good copy, asking again will not help, and clients must be told.
         let code = match error {
             ReadError::Changed => ErrorCode::NotLeaderOrFollower,
-            ReadError::Damaged(_) if self.repair_was_tried.get() => ErrorCode::CorruptMessage,
+            ReadError::Damaged(range) if self.is_beyond_repair(range) => ErrorCode::CorruptMessage,
             ReadError::Damaged(_) | ReadError::Unavailable(_) => ErrorCode::KafkaStorageError,
         };
         Refusal::new(code, format!("{self}: {error}"))

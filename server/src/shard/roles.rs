@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use ringwake_controller::{Image, Topic};
 use ringwake_log::{Log, StoredLog};
-use ringwake_replica::{Assignment, Leader, truncation_point};
+use ringwake_replica::{Assignment, EpochStart, Leader, truncation_point};
 use ringwake_runtime::{now, spawn};
 use ringwake_wire::{LogEnd, Offset, PartitionId};
 
@@ -43,10 +43,11 @@ impl Shard {
     fn take_log(self: &Rc<Self>, id: PartitionId, log: Rc<Log>) {
         let image = self.image();
         let Some((topic, _)) = image.partition(id).filter(|(_, state)| self.owns(&image, state)) else {
+            tracing::info!("removing partition {} of the deleted topic {}", id.index, id.topic.0.simple());
             return spawn(async move { log.delete().await }).detach();
         };
         let (topic_name, inherited_producers_below) = (topic.name.clone(), topic.inherited_producers_below);
-        let (role, (truncating, repairing, repair_was_tried, hopeless_from)) =
+        let (role, (truncating, repairing, beyond_repair, hopeless_from)) =
             (RefCell::new(Role::Idle), Default::default());
         let partition = Rc::new(Partition {
             id,
@@ -56,7 +57,7 @@ impl Shard {
             role,
             truncating,
             repairing,
-            repair_was_tried,
+            beyond_repair,
             hopeless_from,
         });
         self.partitions.borrow_mut().insert(id, partition.clone());
@@ -170,18 +171,27 @@ impl Shard {
     }
 
     fn truncate(self: &Rc<Self>, partition: Rc<Partition>, cut: Offset, which: &str) {
-        let (log, count) = (partition.log.clone(), partition.log.end() - cut);
+        let count = partition.log.end() - cut;
         tracing::info!(event = "truncation", "{partition}: dropping {count} records from offset {cut} {which}");
+        self.reshape(partition, async move |log| log.truncate(cut).await);
+    }
+
+    pub fn skip_hole(self: &Rc<Self>, partition: Rc<Partition>, end: Offset, epochs: Vec<EpochStart>) {
+        self.reshape(partition, async move |log| log.skip_damaged(end, &epochs).await);
+    }
+
+    /// Moves the log's end, during which the partition has no role.
+    fn reshape(self: &Rc<Self>, partition: Rc<Partition>, change: impl AsyncFnOnce(&Rc<Log>) + 'static) {
         partition.truncating.set(true);
         self.set_role(&partition, Role::Idle);
         let shard = self.clone();
-        let truncate = async move {
-            log.truncate(cut).await;
+        let reshape = async move {
+            change(&partition.log).await;
             partition.truncating.set(false);
             shard.reconcile(partition.id);
             shard.changed.notify();
         };
-        spawn(truncate).detach();
+        spawn(reshape).detach();
     }
 
     pub(super) fn on_durable(&self, partition: &Partition) {

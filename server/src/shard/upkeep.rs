@@ -7,6 +7,7 @@ use ringwake_controller::protocol::ChangeIsrs;
 use ringwake_runtime::{Task, now, random, sleep, spawn, wall_clock_ms};
 use ringwake_wire::{ErrorCode, Offset, Refusal};
 
+use super::append::{Waiter, out_of_space};
 use super::{Partition, Phase, Shard};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -54,6 +55,11 @@ impl Shard {
             for subscription in &leading.subscriptions {
                 subscription.tick(&mut leading.rules, &image);
             }
+            if self.store.is_short_of_space() {
+                let unflushed = |waiter: &Waiter| waiter.end > partition.log.durable_end();
+                leading.give_up_on_commit(unflushed, &out_of_space());
+                leading.awaiting_flush.drain(..).for_each(|waiter| waiter.fail(out_of_space()));
+            }
             if leading.awaiting_commit.iter().any(|waiter| waiter.deadline <= now) {
                 let refusal = Refusal::new(ErrorCode::RequestTimedOut, "the followers did not flush the batch in time");
                 leading.give_up_on_commit(|waiter| waiter.deadline <= now, &refusal);
@@ -62,7 +68,8 @@ impl Shard {
                 leading.drift_to_preferred(self.config.node, self.config.rebalance_after, may_hand_over, now);
             let assignment = leading.rules.assignment();
             let incomplete = assignment.isr.len() < assignment.replicas.len();
-            drifting || incomplete || !leading.awaiting_commit.is_empty() || !leading.rules.is_at_rest(end)
+            let is_awaited = !leading.awaiting_commit.is_empty() || !leading.awaiting_flush.is_empty();
+            drifting || incomplete || is_awaited || !leading.rules.is_at_rest(end)
         });
         restless == Some(true)
     }

@@ -70,7 +70,7 @@ pub fn scenario_on(roles: &'static [&str], settings: Settings<'static>, story: i
 }
 
 impl Sim {
-    /// Node n has the n-th roles, and one to three shards.
+    /// Node n has the n-th roles, and one to three shards. A setting of `a|b|…` differs from node to node.
     pub fn new(roles: &[&str], settings: Settings<'_>) -> Self {
         let voters = (1..).zip(roles).filter(|(_, roles)| roles.contains("controller"));
         let voters = voters.map(|(id, _)| format!("{id}@node{id}:19092")).collect::<Vec<_>>().join(",");
@@ -89,7 +89,7 @@ impl Sim {
                 .set("log.segment.bytes", 256 << 10);
             properties.set("metadata.log.max.records.between.snapshots", 16);
             for (key, value) in settings {
-                properties.set(key, value.replace("{id}", &id.to_string()));
+                properties.set(key, value.split('|').cycle().nth(id - 1).unwrap());
             }
             let (config, machine) = (Config::new(properties, &host).unwrap(), Machine::new(&host.name));
             Node {

@@ -4,13 +4,13 @@ use ringwake_runtime::sim::WriteFault;
 use ringwake_runtime::sleep;
 use ringwake_wire::ErrorCode;
 
-use crate::cluster::{Sim, TOPIC, eventually, ms, scenario, scenario_on};
+use crate::cluster::{CONTROLLER, Sim, TOPIC, eventually, ms, scenario, scenario_on};
 use crate::events;
 use crate::requests::{ALL, batch, fetch, produce, produce_to};
 
-async fn fail_a_write(sim: &Sim, fault: WriteFault) {
+async fn fail_a_write(sim: &Sim, fault: WriteFault, bytes: usize) {
     sim.machine(1).fail_next_write(Some(fault));
-    assert!(produce(1, 1, &["a"]).await.is_err());
+    assert!(produce(1, 1, &[&"a".repeat(bytes)]).await.is_err());
     sim.await_state(2, &[2, 3]).await;
     assert!(sim.node(1).failure.take().unwrap().contains("the disk failed"));
     assert!(produce(2, ALL, &["b"]).await.is_ok());
@@ -18,12 +18,15 @@ async fn fail_a_write(sim: &Sim, fault: WriteFault) {
 
 #[test]
 fn rule_21_a_failed_flush_stops_the_broker() {
-    scenario(&[], async |sim| fail_a_write(sim, WriteFault::Error).await);
+    // In the journal, and in a segment.
+    scenario(&[], async |sim| fail_a_write(sim, WriteFault::Error, 1).await);
+    scenario(&[], async |sim| fail_a_write(sim, WriteFault::Error, 100_000).await);
 }
 
 #[test]
 fn rule_21_a_short_write_stops_the_broker() {
-    scenario(&[], async |sim| fail_a_write(sim, WriteFault::Short).await);
+    scenario(&[], async |sim| fail_a_write(sim, WriteFault::Short, 1).await);
+    scenario(&[], async |sim| fail_a_write(sim, WriteFault::Short, 100_000).await);
 }
 
 #[test]
@@ -134,6 +137,74 @@ fn rule_23_damage_that_was_never_replicated_does_not_block_the_partition() {
 }
 
 #[test]
+fn rule_23_a_new_replica_gets_past_a_range_that_nobody_can_read() {
+    scenario(&[], async |sim| {
+        store_values().await;
+        [1, 2].into_iter().for_each(|id| damage(sim, id, "second"));
+        sim.wipe(3);
+        sim.start(3);
+        sleep(ms(1000)).await;
+        sim.await_state(1, &[1, 2, 3]).await;
+        sim.machine(3).cut_power();
+        sim.start(3);
+        sleep(ms(3000)).await;
+        for id in [1, 2] {
+            sim.stop(id).await;
+        }
+        assert_eq!((fetch(3, 0).await, fetch(3, 1).await), (Ok(vec!["first".into()]), Err(ErrorCode::CorruptMessage)));
+        assert_eq!(fetch(3, 2).await, Ok(vec!["third".into(), "fourth".into()]));
+    });
+}
+
+#[test]
+fn segments_or_checkpoints_that_vanish_from_each_broker_in_turn_are_replaced() {
+    for vanishing in ["0000-0-", "/checkpoint"] {
+        scenario(&[], async move |sim| {
+            store_values().await;
+            for id in [1, 2, 3] {
+                sim.stop(id).await;
+                sim.files(id, vanishing).iter().for_each(|path| sim.machine(id).disk(|disk| disk.remove(path)));
+                sim.start_all().await;
+                sleep(ms(1000)).await;
+            }
+            sim.heal_and_expect(&VALUES).await;
+        });
+    }
+}
+
+#[test]
+fn a_broker_does_not_join_a_controller_that_has_gone_back_in_time() {
+    scenario(&[], async |sim| {
+        let copy = sim.machine(CONTROLLER).disk(|disk| disk.clone());
+        sim.create("newer", &[1], &[]).await;
+        sim.nodes.iter().for_each(|node| node.machine.cut_power());
+        sim.machine(CONTROLLER).disk(|disk| *disk = copy);
+        [CONTROLLER, 1].into_iter().for_each(|id| sim.start(id));
+        sleep(ms(5000)).await;
+        assert!(sim.node(1).failure.take().unwrap().contains("the controller has lost metadata"));
+        assert!(!sim.files(1, "/newer-0.").is_empty());
+    });
+}
+
+fn fill_disk(sim: &Sim) {
+    sim.machine(1)
+        .limit_disk(Some(sim.machine(1).disk(|disk| disk.files().iter().map(|(_, bytes)| bytes.len() as u64).sum())));
+}
+
+#[test]
+fn rule_24_a_node_restarts_on_a_full_disk() {
+    scenario_on(&["broker,controller"], &[], async |sim| {
+        sim.create(TOPIC, &[1], &[]).await;
+        assert_eq!(produce(1, ALL, &["a"]).await, Ok(0));
+        sim.machine(1).kill();
+        fill_disk(sim);
+        sim.start_all().await;
+        assert_eq!(fetch(1, 0).await, Ok(vec!["a".into()]));
+        sim.client.fork().delete_topic(TOPIC).await.unwrap();
+    });
+}
+
+#[test]
 fn rule_24_a_full_disk_refuses_writes_until_there_is_room() {
     scenario_on(&["broker,controller"], &[], async |sim| {
         let large = "x".repeat(100_000);
@@ -147,8 +218,9 @@ fn rule_24_a_full_disk_refuses_writes_until_there_is_room() {
         sim.machine(1).limit_disk(Some(
             sim.machine(1).disk(|disk| disk.files().iter().map(|(_, bytes)| bytes.len() as u64).sum()),
         ));
-        let _waits_for_room =
-            ringwake_runtime::spawn(async move { assert_eq!(produce(1, ALL, &[&large]).await, Ok(1)) });
+        let _is_told = ringwake_runtime::spawn(async move {
+            assert_eq!(produce(1, ALL, &[&large]).await, Err(ErrorCode::KafkaStorageError))
+        });
         sleep(ms(20_000)).await;
         assert_eq!(produce(1, ALL, &["refused"]).await, Err(ErrorCode::KafkaStorageError));
         assert_eq!(fetch(1, 0).await, Ok(vec!["a".into()]));

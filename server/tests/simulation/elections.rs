@@ -36,6 +36,11 @@ fn rule_13_a_replica_without_its_directory_is_not_elected() {
 }
 
 #[test]
+fn rule_13_a_missing_directory_is_known_for_a_loss_even_at_min_isr_1() {
+    scenario(&[("min.insync.replicas", "1")], async |sim| lose_a_log(sim, |_| remove_partition(sim, 1)).await);
+}
+
+#[test]
 fn rule_13_an_old_copy_is_not_elected() {
     scenario(&[], async |sim| lose_a_log(sim, |old_copy| sim.machine(1).disk(|disk| *disk = old_copy)).await);
 }

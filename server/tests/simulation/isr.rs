@@ -103,6 +103,19 @@ fn rule_15_a_leader_that_is_cut_off_stops_acknowledging() {
 }
 
 #[test]
+fn rule_15_the_controllers_session_timeout_is_the_one_that_counts() {
+    // Brokers 1 to 3 believe in a session of many seconds, and the controller in one of two.
+    let settings = &[("broker.session.timeout.ms", "20000|20000|20000|2000"), ("broker.heartbeat.interval.ms", "3000")];
+    scenario(settings, async |sim| {
+        sleep(ms(10_000)).await;
+        assert_eq!((events::count("election"), produce(1, 1, &["a"]).await), (0, Ok(0)));
+        sim.isolate(1);
+        sleep(ms(2000)).await;
+        assert_eq!(produce(1, 1, &["b"]).await, Err(ErrorCode::NotLeaderOrFollower));
+    });
+}
+
+#[test]
 fn whole_isrs_keep_serving_while_the_controller_is_down() {
     scenario(&[], async |sim| {
         sim.machine(CONTROLLER).cut_power();

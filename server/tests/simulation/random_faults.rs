@@ -63,7 +63,7 @@ impl Nemesis<'_> {
     async fn strike(&self, random: &mut Rng, id: i32, hold: Duration) {
         let (sim, machine) = (self.sim, self.sim.machine(id));
         let other = random.choice(sim.ids().into_iter().filter(|other| *other != id).collect::<Vec<_>>()).unwrap();
-        let faults: [Fault<'_>; 13] = [
+        let faults: [Fault<'_>; 14] = [
             ("kill", &mut |_| machine.kill()),
             ("power cut", &mut |_| machine.cut_power()),
             ("power cut during I/O", &mut |random| machine.cut_power_after_disk_steps(Some(random.u64(..60)))),
@@ -71,6 +71,10 @@ impl Nemesis<'_> {
             ("clean stop", &mut |_| {}),
             ("pause", &mut |_| machine.pause()),
             ("isolation", &mut |_| sim.isolate(id)),
+            ("isolation, then power cut", &mut |random| {
+                sim.isolate(id);
+                machine.cut_power_after_disk_steps(Some(random.u64(..20)));
+            }),
             ("cut link", &mut |_| sim.cut(id, &[other])),
             ("one-way cut", &mut |_| machine.cut_link_to(sim.machine(other))),
             ("cut from clients", &mut |_| machine.cut_link_to(Machine::current())),

@@ -27,6 +27,19 @@ fn rule_01_a_restarted_follower_keeps_what_lies_above_its_high_watermark() {
 }
 
 #[test]
+fn rule_01_a_follower_with_a_new_leader_keeps_it_too() {
+    scenario(&[], async |sim| {
+        assert_eq!(produce(1, ALL, &["a"]).await, Ok(0));
+        sim.cut(3, &[1, 2]);
+        sim.machine(1).kill();
+        sim.await_state(2, &[2, 3]).await;
+        sim.machine(2).kill();
+        sim.await_state(3, &[3]).await;
+        sim.heal_and_expect(&["a"]).await;
+    });
+}
+
+#[test]
 fn rule_02_alternating_leaders_need_several_rounds_to_agree() {
     let settings = &[("unclean.leader.election.enable", "true"), ("min.insync.replicas", "1")];
     scenario_on(&["broker", "broker", "controller"], settings, async |sim| {
@@ -54,6 +67,7 @@ fn rule_03_requests_from_another_epoch_are_refused() {
         sim.stop(2).await;
         sim.start(2);
         sim.await_state(1, &[1, 2]).await;
+        sim.machine(3).reset_connections();
         let appended = || sim.node(3).metrics.total(|shard| &shard.appended_bytes);
         assert_eq!(produce(1, ALL, &["a"]).await, Ok(0));
         sleep(ms(5000)).await;
@@ -70,6 +84,30 @@ fn rule_03_requests_from_another_epoch_are_refused() {
             assert_eq!(fetch_with(1, &request).await.map(|values| values.len()), expected);
         }
         sim.heal_and_expect(&["a"]).await;
+    });
+}
+
+#[test]
+fn rule_03_a_reply_held_across_two_elections_is_dropped() {
+    let settings = &[
+        ("auto.leader.rebalance.enable", "true"),
+        ("leader.imbalance.check.interval.seconds", "1"),
+        ("num.shards", "1"),
+    ];
+    scenario(settings, async |sim| {
+        // This topic keeps the link from broker 3 to broker 2 open throughout.
+        sim.create("other", &[2, 3], &[]).await;
+        sim.stop(1).await;
+        sim.start(1);
+        sim.await_state(2, &[1, 2, 3]).await;
+        sim.machine(2).cut_link_to(sim.machine(3));
+        assert_eq!(produce(2, 1, &["a"]).await, Ok(0));
+        sim.await_state(1, &[1, 2, 3]).await;
+        assert_eq!(produce(1, ALL, &["b"]).await, Ok(1));
+        sim.machine(1).kill();
+        sim.await_state(2, &[2, 3]).await;
+        sim.heal_and_expect(&["a", "b"]).await;
+        assert_eq!(events::count("broken_link"), 0);
     });
 }
 

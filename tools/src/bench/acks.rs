@@ -99,7 +99,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
             options.overrides.clone()
         })?;
         let (brokers, _) = own.insert((brokers, directory));
-        brokers.start(&brokers.nodes())?;
+        brokers.start_unless(&stop, &brokers.nodes())?;
     }
     let bootstrap = own.as_ref().map_or(options.bootstrap_server, |(brokers, _)| brokers.addresses());
     let stopped = stop.clone();

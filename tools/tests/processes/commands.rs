@@ -101,6 +101,10 @@ fn dev_keeps_its_data_across_restarts_even_on_other_ports() {
         assert!(succeeded && printed.ends_with("Stopped.\n"), "{printed}");
         assert!((1..=4).all(|node| directory.path().join(format!("ringwake-dev/{node}/data/clean-stop")).exists()));
     }
+    std::fs::remove_dir_all(directory.path().join("ringwake-dev/2")).unwrap();
+    assert!(
+        Running::start(directory.path(), &format!("dev --port {}", ports.first)).until("with 4 brokers").interrupt().0
+    );
     assert_refused(directory.path(), "dev --brokers 1", "holds a cluster of 4");
 }
 

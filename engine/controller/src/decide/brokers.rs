@@ -20,6 +20,8 @@ pub struct Registration {
     /// The run that last stopped cleanly, and the logs that are not as it left them.
     pub clean_stop: Option<(BrokerEpoch, Vec<PartitionId>)>,
     pub logs: BTreeMap<PartitionId, LogEnd>,
+    /// It once had a log for each of its partitions in this version of the image.
+    pub holds_all_up_to: u64,
 }
 
 /// `first`, and what follows from it for the partitions.
@@ -44,9 +46,11 @@ pub fn register(image: &Image, registration: &Registration) -> Vec<Record> {
     with_consequences(image, vec![Record::Broker(*node, broker)], |id, partition| {
         let Some(standing) = partition.eligible.get_mut(node) else { return };
         let altered = clean_stop.map(|(_, altered)| altered.contains(&id));
+        let was_there = image.topics[&id.topic].created_in <= registration.holds_all_up_to;
+        let is_gone = new_disk || altered == Some(true) || (was_there && !logs.contains_key(&id));
         *standing = match (logs.get(&id).copied().unwrap_or(LogEnd::EMPTY), *standing) {
-            (_, Standing::Trusted) if altered == Some(false) => Standing::Trusted,
-            (LogEnd::EMPTY, before) if new_disk || altered == Some(true) || before == Standing::Lost => Standing::Lost,
+            (_, Standing::Trusted) if altered == Some(false) && !is_gone => Standing::Trusted,
+            (LogEnd::EMPTY, before) if is_gone || before == Standing::Lost => Standing::Lost,
             (end, _) => Standing::Reported(end),
         };
     })

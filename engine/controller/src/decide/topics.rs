@@ -94,6 +94,7 @@ impl Creation<'_> {
             id: new.id,
             name: new.name.clone(),
             settings: new.settings.clone(),
+            created_in: self.image.version + 1,
             inherited_producers_below: self.image.producer_id_at_last_deletion,
             partitions: Vec::with_capacity(count),
         };

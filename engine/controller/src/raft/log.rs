@@ -68,9 +68,15 @@ pub struct LogStore {
 
 /// Repeats `attempt` while it fails for lack of space.
 pub async fn outlast_shortage<T>(attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
+    let mut told = false;
     loop {
         match attempt().await {
-            Err(error) if error.is_shortage() => sleep(SHORTAGE_PAUSE).await,
+            Err(error) if error.is_shortage() => {
+                if !std::mem::replace(&mut told, true) {
+                    tracing::warn!("the controller waits until this passes: {error}");
+                }
+                sleep(SHORTAGE_PAUSE).await;
+            }
             outcome => return outcome,
         }
     }
