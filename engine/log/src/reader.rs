@@ -8,8 +8,8 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use ringwake_runtime::fs::{File, OpenMode};
-use ringwake_runtime::spawn;
 use ringwake_runtime::sync::{Budget, Event};
+use ringwake_runtime::{spawn, yield_now};
 use ringwake_wire::batch::Entry;
 use ringwake_wire::{Epoch, Offset};
 
@@ -197,10 +197,11 @@ impl Log {
         while !offsets.is_empty() {
             let entries = self.read(offsets.clone(), READ_CHUNK_BYTES as usize).await?;
             offsets.start = entries.last().ok_or(ReadError::Changed)?.end();
+            // Looking inside a batch may mean decompressing it, and the shard has other work.
+            yield_now().await;
             if !entries.iter().all(&mut visit) {
                 break;
             }
-            ringwake_runtime::yield_now().await;
         }
         Ok(())
     }

@@ -33,7 +33,18 @@ impl File {
     pub async fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes> {
         let skipped = position as usize % BLOCK;
         let blocks = (skipped + length).next_multiple_of(BLOCK);
-        let bytes = self.0.read_at(position - skipped as u64, buffer::aligned(blocks), blocks).await?.freeze();
+        let (start, mut bytes) = (position - skipped as u64, buffer::aligned(blocks));
+        // The kernel may stop at any block. Only an empty read or a partial block is the end of the file.
+        while let held = bytes.len()
+            && held < blocks
+            && held.is_multiple_of(BLOCK)
+        {
+            bytes = self.0.read_at(start + held as u64, bytes, blocks - held).await?;
+            if bytes.len() == held {
+                break;
+            }
+        }
+        let bytes = bytes.freeze();
         Ok(bytes.slice(skipped.min(bytes.len())..(skipped + length).min(bytes.len())))
     }
 

@@ -7,28 +7,29 @@ use std::rc::Rc;
 use std::task::{Poll, Waker};
 
 use futures_util::future::{Either, select};
+use slotmap::{DefaultKey, DenseSlotMap};
 
 /// Tells waiting tasks that some state may have changed.
 #[derive(Default)]
-pub struct Event(RefCell<Vec<Waker>>);
+pub struct Event(RefCell<DenseSlotMap<DefaultKey, Waker>>);
 
 impl Event {
     pub fn notify(&self) {
-        self.0.borrow_mut().drain(..).for_each(Waker::wake);
+        self.0.borrow_mut().drain().for_each(|(_, waker)| waker.wake());
     }
 
     /// Tries `check` now and after each notification, until it gives a value.
     pub async fn wait_for<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
-        // Registering is a search while few wait, so that a task polled for other reasons is not listed again.
-        const SEARCHED: usize = 16;
+        // A wait that is given up must leave nothing behind, since the event may never be notified.
+        let listed = Cell::new(None);
+        let unlist = || drop(listed.take().and_then(|key| self.0.borrow_mut().remove(key)));
+        let _unlist = OnDrop(unlist);
         poll_fn(|context| {
             if let Some(value) = check() {
                 return Poll::Ready(value);
             }
-            let mut waiting = self.0.borrow_mut();
-            if !waiting.iter().rev().take(SEARCHED).any(|waker| waker.will_wake(context.waker())) {
-                waiting.push(context.waker().clone());
-            }
+            unlist();
+            listed.set(Some(self.0.borrow_mut().insert(context.waker().clone())));
             Poll::Pending
         })
         .await
@@ -137,5 +138,19 @@ impl<T> Queue<T> {
 
     pub async fn pop(&self) -> T {
         self.pushed.wait_for(|| self.try_pop()).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    #[test]
+    fn waits_that_are_given_up_leave_nothing_behind() {
+        crate::sim::run(0, async {
+            let event = super::Event::default();
+            assert_eq!(crate::timeout(Duration::from_secs(1), event.wait_until(|| false)).await, None);
+            assert!(event.0.borrow().is_empty());
+        });
     }
 }

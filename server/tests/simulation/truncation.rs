@@ -182,8 +182,12 @@ fn rule_07_a_restarted_leader_never_leads_in_its_old_epoch() {
         // The followers get a batch that the leader has not flushed.
         sim.machine(1).stall_disk(ms(150));
         assert_eq!(timeout(ms(100), produce(1, ALL, &["a"])).await, None);
+        // It is back before the controller can find its port closed.
+        sim.machine(CONTROLLER).pause();
         sim.machine(1).cut_power();
         sim.start(1);
+        sleep(ms(300)).await;
+        sim.machine(CONTROLLER).resume();
         sim.await_state(2, &[1, 2, 3]).await;
         assert_eq!(sim.describe(2, TOPIC).await.unwrap()[0].epoch.0, 1);
         assert_eq!(produce(2, ALL, &["b"]).await, Ok(1));

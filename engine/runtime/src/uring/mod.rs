@@ -22,8 +22,8 @@ use crate::fs::OpenMode;
 use crate::net::Address;
 use crate::platform::{self, NameChange, Pending, Platform, ThreadMain};
 
-/// How many tasks run between two visits to the ring, which bounds how long queued I/O waits to start.
-const POLLS_PER_TURN: usize = 128;
+/// How long tasks run between two visits to the ring, so that one that keeps yielding cannot hold I/O up.
+const TURN: Duration = Duration::from_micros(250);
 
 /// Runs `main` on this thread. Tasks that are still running when it returns are dropped.
 pub fn run<T: 'static>(main: impl Future<Output = T> + 'static) -> io::Result<T> {
@@ -33,12 +33,14 @@ pub fn run<T: 'static>(main: impl Future<Output = T> + 'static) -> io::Result<T>
     let finished = output.clone();
     let _main = executor::spawn(async move { finished.set(Some(main.await)) });
     loop {
-        executor::fire_timers(Linux.now());
-        for _ in 0..POLLS_PER_TURN {
-            match executor::take_ready(0) {
-                Some((task, _)) => executor::poll(task),
-                None if executor::ready_count() == 0 => break,
-                None => {}
+        let began = Linux.now();
+        executor::fire_timers(began);
+        while executor::ready_count() > 0 {
+            if let Some((task, _)) = executor::take_ready(0) {
+                executor::poll(task);
+            }
+            if Linux.now() > began + TURN {
+                break;
             }
         }
         if let Some(output) = output.take() {
