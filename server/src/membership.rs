@@ -203,8 +203,8 @@ async fn register(
             }
             Registered::OtherCluster => return Err(other_cluster(config)),
             Registered::ControllerIsBehind => {
-                let cause = "the controller has lost metadata that this broker has seen, and joining it would delete the \
-                             newer topics; restore the voters' `controller` directories";
+                let cause = "the controller has lost metadata that this broker has seen, and joining it would \
+                             delete the newer topics; restore the voters' `controller` directories";
                 return Err(NodeError::Cluster(cause.into()));
             }
         }

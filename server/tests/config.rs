@@ -76,6 +76,8 @@ fn a_bad_setting_is_named_with_its_cause() {
         ("listeners=A://:1\nlistener.security.protocol.map=A:SASL_SSL", "A uses SASL_SSL"),
         ("listeners=localhost:9092", "is not NAME://HOST:PORT"),
         ("listeners=A://:60000", "leaves no port"),
+        ("listeners=A://a:1,CONTROLLER://a:1", "two of them have the same address"),
+        ("listeners=A://:1,B://:2\ncontroller.listener.names=C", "names none of the listeners"),
         ("process.roles=broker", "controller.quorum.voters: a node that is only a broker needs this list"),
         ("controller.quorum.voters=2@a:1", "node 1 is a controller and must be listed"),
         ("shard.cores=9", "shard.cores: \"9\" is not"),

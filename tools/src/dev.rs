@@ -47,7 +47,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let count = options.brokers.map_or(if existing > 0 { existing } else { USUAL_BROKERS }, usize::from);
     ensure!(
         existing == 0 || count == existing || (count > existing && existing >= MAX_VOTERS),
-        "{shown} holds a cluster of {existing}, which cannot become one of {count}; leave out --brokers, or pass another --dir"
+        "{shown} holds a cluster of {existing}, which cannot become one of {count}; \
+         leave out --brokers, or pass another --dir"
     );
     let mut cluster =
         LocalCluster::configure(&std::env::current_exe()?, directory, count, Ports::from(options.port), |_| {

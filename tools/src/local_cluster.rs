@@ -98,7 +98,8 @@ impl LocalCluster {
             let pinned = own_cores
                 .map_or("any".into(), |cores| cores.iter().map(usize::to_string).collect::<Vec<_>>().join(","));
             let mut file = format!(
-                "node.id={node}\nprocess.roles={roles}\ncontroller.quorum.voters={}\ncontroller.listener.names=CONTROLLER\n\
+                "node.id={node}\nprocess.roles={roles}\ncontroller.quorum.voters={}\n\
+                 controller.listener.names=CONTROLLER\n\
                  listeners={listeners}\nlog.dirs=data\nnum.shards={}\nshard.cores={pinned}\n",
                 voters.join(","),
                 own_cores.map_or(1, <[usize]>::len),

@@ -84,11 +84,13 @@ impl fmt::Display for Report {
         let Plan { partitions, replication_factor, message_bytes, batch_bytes, messages_per_second, .. } = self.plan;
         writeln!(
             f,
-            "{partitions} partitions, replication factor {replication_factor}, {message_bytes}-byte messages of random bytes"
+            "{partitions} partitions, replication factor {replication_factor}, \
+             {message_bytes}-byte messages of random bytes"
         )?;
         writeln!(
             f,
-            "Batch size {batch_bytes} bytes, linger {} ms, {MAX_IN_FLIGHT} requests in flight, idempotence on for acks=all only",
+            "Batch size {batch_bytes} bytes, linger {} ms, {MAX_IN_FLIGHT} requests in flight, \
+             idempotence on for acks=all only",
             self.plan.linger_us as f64 / 1e3
         )?;
         writeln!(f, "\nAt {messages_per_second} messages/s, latency in ms from when each message was due")?;
@@ -136,7 +138,8 @@ impl fmt::Display for Report {
                 let limit = self.plan.disk_limit_bytes as f64 / 1e9;
                 writeln!(
                     f,
-                    "\nThe {phase} phase for acks={acks} ended early, after {seconds:.1} s, at the disk limit of {limit:.1} GB."
+                    "\nThe {phase} phase for acks={acks} ended early, after {seconds:.1} s, \
+                     at the disk limit of {limit:.1} GB."
                 )?;
             }
         }

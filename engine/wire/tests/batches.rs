@@ -5,6 +5,7 @@ use std::io::Write;
 use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::FetchResponse;
 use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint, PartitionData};
+use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use ringwake_wire::batch::{Batch, BatchBuilder, Entry, Sequence, set_checksum};
@@ -111,11 +112,56 @@ fn rule_28_sequences_wrap_after_the_largest_int() {
     assert_eq!((last.after(1).first, last.after(5).first), (0, 4));
 }
 
+/// A fetch answer with one batch of each size, from our encoder and from the library's.
+fn encode_both_ways(version: i16, sizes: &[usize], hinted: bool) -> (Vec<u8>, Vec<u8>) {
+    let entry = |(offset, size): (i64, &usize)| Entry {
+        offset: Offset(offset),
+        epoch: Epoch(3),
+        batch: check(plain(&[*size])).unwrap(),
+    };
+    let (entries, mut records): (Vec<_>, _) = ((0..).zip(sizes).map(entry).collect(), BytesMut::new());
+    for entry in &entries {
+        entry.put_prefix(&mut records);
+        records.put_slice(entry.batch.body());
+    }
+    let (hinted, id) = (hinted && version >= 16, uuid::Uuid::from_u128(9));
+    let endpoints = Vec::from_iter(
+        hinted.then(|| NodeEndpoint::default().with_node_id(2.into()).with_host(text("b")).with_port(1)),
+    );
+    let current_leader = hinted.then_some((NodeId(2), Epoch(4)));
+    let partitions = vec![FetchedPartition {
+        index: 1,
+        error_code: 6,
+        high_watermark: Offset(8),
+        log_start: Offset(0),
+        current_leader,
+        entries,
+    }];
+    let topics = vec![FetchedTopic { name: topic_name("t"), id: TopicId(id), partitions }];
+    let ours = Fetched { error_code: 0, topics, endpoints: endpoints.clone() };
+
+    let leader = hinted.then(|| LeaderIdAndEpoch::default().with_leader_id(2.into()).with_leader_epoch(4));
+    let partition = PartitionData::default()
+        .with_partition_index(1)
+        .with_error_code(6)
+        .with_high_watermark(8)
+        .with_last_stable_offset(8)
+        .with_log_start_offset(0)
+        .with_current_leader(leader.unwrap_or_default())
+        .with_records(Some(records.freeze()));
+    let topic = FetchableTopicResponse::default()
+        .with_topic(topic_name("t"))
+        .with_topic_id(id)
+        .with_partitions(vec![partition]);
+    let theirs = FetchResponse::default().with_responses(vec![topic]).with_node_endpoints(endpoints);
+    (ours.encode(5, version).finish().concat(), encode_response(5, version, &theirs).unwrap().concat())
+}
+
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     #[test]
-    fn an_accepted_batch_has_the_records_that_it_claims(changes in prop::collection::vec((21..90usize, any::<u8>()), 1..4)) {
+    fn an_accepted_batch_has_the_records_that_it_claims(changes in vec((21..90usize, any::<u8>()), 1..4)) {
         let bytes = altered(&plain(&[9, 9]), |bytes| changes.iter().for_each(|(at, byte)| bytes[*at] = *byte));
         if let Ok(batch) = check(bytes) {
             let mut count = 0;
@@ -125,24 +171,8 @@ proptest! {
     }
 
     #[test]
-    fn a_fetch_answer_is_what_the_library_would_encode(version in 4..=18i16, sizes in prop::collection::vec(0..3000usize, 0..4), hinted: bool) {
-        let entry = |(offset, size): (i64, &usize)| Entry { offset: Offset(offset), epoch: Epoch(3), batch: check(plain(&[*size])).unwrap() };
-        let (entries, mut records): (Vec<_>, _) = ((0..).zip(&sizes).map(entry).collect(), BytesMut::new());
-        for entry in &entries {
-            entry.put_prefix(&mut records);
-            records.put_slice(entry.batch.body());
-        }
-        let (hinted, id) = (hinted && version >= 16, uuid::Uuid::from_u128(9));
-        let endpoints = Vec::from_iter(hinted.then(|| NodeEndpoint::default().with_node_id(2.into()).with_host(text("b")).with_port(1)));
-        let current_leader = hinted.then_some((NodeId(2), Epoch(4)));
-        let partitions = vec![FetchedPartition { index: 1, error_code: 6, high_watermark: Offset(8), log_start: Offset(0), current_leader, entries }];
-        let ours = Fetched { error_code: 0, topics: vec![FetchedTopic { name: topic_name("t"), id: TopicId(id), partitions }], endpoints: endpoints.clone() };
-
-        let leader = hinted.then(|| LeaderIdAndEpoch::default().with_leader_id(2.into()).with_leader_epoch(4));
-        let partition = PartitionData::default().with_partition_index(1).with_error_code(6).with_high_watermark(8).with_last_stable_offset(8);
-        let partition = partition.with_log_start_offset(0).with_current_leader(leader.unwrap_or_default()).with_records(Some(records.freeze()));
-        let topic = FetchableTopicResponse::default().with_topic(topic_name("t")).with_topic_id(id).with_partitions(vec![partition]);
-        let theirs = FetchResponse::default().with_responses(vec![topic]).with_node_endpoints(endpoints);
-        prop_assert_eq!(ours.encode(5, version).finish().concat(), encode_response(5, version, &theirs).unwrap().concat());
+    fn a_fetch_answer_is_the_librarys(version in 4..=18i16, sizes in vec(0..3000usize, 0..4), hinted: bool) {
+        let (ours, theirs) = encode_both_ways(version, &sizes, hinted);
+        prop_assert_eq!(ours, theirs);
     }
 }

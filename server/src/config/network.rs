@@ -1,6 +1,6 @@
 //! Roles, listeners and voters, from Kafka's settings for them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ringwake_runtime::net::Address;
@@ -103,94 +103,112 @@ fn check_plaintext(properties: &mut Properties, names: &[&String]) -> Result<(),
     Ok(())
 }
 
-impl Network {
-    /// `host_name` is advertised for a listener on every interface that has no advertised address.
-    pub(super) fn take(properties: &mut Properties, node: NodeId, host_name: &str) -> Result<Self, ConfigError> {
-        let ((is_broker, is_voter), voters) = (roles(properties)?, voters(properties)?);
-        let (mut listeners, advertised) =
-            (named_addresses(properties, "listeners")?, named_addresses(properties, "advertised.listeners")?);
-        let mut peer_names: Vec<_> =
-            properties.list("controller.listener.names").iter().map(|name| name.to_uppercase()).collect();
-        peer_names.extend(peer_names.is_empty().then(|| "CONTROLLER".into()));
-        if listeners.is_empty() && is_broker {
-            listeners.push(("PLAINTEXT".into(), Address::new(LOOPBACK, DEFAULT_PORT)));
+type Listener = (String, Address);
+
+/// The listeners as they were written, checked against each other.
+struct Listeners {
+    for_clients: Vec<Listener>,
+    for_peers: Option<Listener>,
+    advertised: BTreeMap<String, Address>,
+    /// The one for clients from which a missing listener for peers is derived.
+    inter_broker: Option<Listener>,
+}
+
+impl Listeners {
+    fn take(properties: &mut Properties, is_broker: bool, is_voter: bool) -> Result<Self, ConfigError> {
+        let mut all = named_addresses(properties, "listeners")?;
+        let advertised = named_addresses(properties, "advertised.listeners")?;
+        let mut peer_names = properties.list("controller.listener.names");
+        peer_names.iter_mut().for_each(|name| *name = name.to_uppercase());
+        if peer_names.is_empty() {
+            peer_names.push("CONTROLLER".into());
+        } else if is_voter && !all.is_empty() && !all.iter().any(|(name, _)| peer_names.contains(name)) {
+            return Err(invalid("controller.listener.names", format!("{peer_names:?} names none of the listeners")));
         }
-        check_plaintext(properties, &listeners.iter().map(|(name, _)| name).chain(&peer_names).collect::<Vec<_>>())?;
-        let advertised_as =
-            |name: &str| advertised.iter().find(|(other, _)| other == name).map(|(_, address)| address.clone());
-        if let Some((name, _)) = advertised.iter().find(|(name, _)| listeners.iter().all(|(other, _)| other != name)) {
+        if all.is_empty() && is_broker {
+            all.push(("PLAINTEXT".into(), Address::new(LOOPBACK, DEFAULT_PORT)));
+        }
+        check_plaintext(properties, &all.iter().map(|(name, _)| name).chain(&peer_names).collect::<Vec<_>>())?;
+        if let Some((name, _)) = advertised.iter().find(|(name, _)| all.iter().all(|(other, _)| other != name)) {
             return Err(invalid("advertised.listeners", format!("{name} is not one of the listeners")));
         } else if advertised.iter().any(|(_, address)| !address.host.is_empty() && is_wildcard(&address.host)) {
             return Err(invalid("advertised.listeners", "nobody can connect to an address that means every interface"));
         }
-        let endpoint = |bind: &Address, advertised: Option<Address>, bind_host: &str, advertised_host: &str| {
-            let advertised = advertised.unwrap_or(bind.clone());
-            let or = |address: &Address, vague: bool, host: &str| {
-                if vague { Address::new(host, address.port) } else { address.clone() }
-            };
-            Endpoint {
-                bind: or(bind, bind.host.is_empty(), bind_host),
-                advertised: or(&advertised, is_wildcard(&advertised.host), advertised_host),
-            }
-        };
         let (for_peers, for_clients): (Vec<_>, Vec<_>) =
-            listeners.iter().partition(|(name, _)| peer_names.contains(name));
-        if for_clients.is_empty() == is_broker {
-            let cause = if is_broker {
-                "a broker needs one for clients"
-            } else {
-                "a node that is only a controller serves no clients"
-            };
-            return Err(invalid("listeners", cause));
+            all.into_iter().partition(|(name, _)| peer_names.contains(name));
+        if is_broker && for_clients.is_empty() {
+            return Err(invalid("listeners", "a broker needs one for clients"));
+        } else if !is_broker && !for_clients.is_empty() {
+            return Err(invalid("listeners", "a node that is only a controller serves no clients"));
         }
-        let client = |(name, bind): &&(String, Address)| {
-            (name.clone(), endpoint(bind, advertised_as(name), EVERY_INTERFACE, host_name))
-        };
-        let clients: BTreeMap<_, _> = for_clients.iter().map(client).collect();
+        let named = properties.text("inter.broker.listener.name").map(|name| name.to_uppercase());
+        let inter_broker =
+            for_clients.iter().find(|(name, _)| named.as_ref().is_none_or(|named| named == name)).cloned();
+        if is_broker && inter_broker.is_none() {
+            return Err(invalid("inter.broker.listener.name", "is not one of the listeners for clients"));
+        }
+        let (for_peers, advertised) = (for_peers.into_iter().next(), advertised.into_iter().collect());
+        Ok(Self { for_clients, for_peers, advertised, inter_broker })
+    }
 
-        let inter_broker = match properties.text("inter.broker.listener.name").map(|name| name.to_uppercase()) {
-            Some(name) if is_broker => {
-                Some(*for_clients.iter().find(|(other, _)| *other == name).ok_or_else(|| {
-                    invalid("inter.broker.listener.name", format!("{name} is not one of the listeners for clients"))
-                })?)
-            }
-            _ => for_clients.first().copied(),
-        };
-        let as_voter = voters.iter().find(|(id, _)| *id == Some(node)).map(|(_, address)| address.clone());
-        if voters.iter().any(|(id, _)| id.is_some()) && as_voter.is_some() != is_voter {
-            let cause =
-                if is_voter { "is a controller and must be listed" } else { "is listed but is not a controller" };
-            return Err(invalid(
-                "controller.quorum.voters",
-                format!("node {node} {cause}; see process.roles and node.id"),
-            ));
+    /// Where to listen for peers, and what is advertised for that.
+    fn peer_addresses(&self) -> Result<(Address, Option<&Address>), ConfigError> {
+        match (&self.for_peers, &self.inter_broker) {
+            (Some((name, bind)), _) => Ok((bind.clone(), self.advertised.get(name))),
+            (None, Some((_, Address { host, port }))) => match port.checked_add(PEER_PORT_OFFSET) {
+                Some(port) => Ok((Address::new(host, port), None)),
+                None => Err(invalid("listeners", format!("{port} leaves no port {PEER_PORT_OFFSET} above for peers"))),
+            },
+            (None, None) => Err(invalid("listeners", "a controller needs one that controller.listener.names names")),
+        }
+    }
+}
+
+impl Endpoint {
+    /// The two hosts stand in for ones that are empty, or that nobody could connect to.
+    fn new(bind: &Address, advertised: Option<&Address>, bind_host: &str, advertised_host: &str) -> Self {
+        let (mut advertised, mut bind) = (advertised.unwrap_or(bind).clone(), bind.clone());
+        if bind.host.is_empty() {
+            bind.host = bind_host.into();
+        }
+        if is_wildcard(&advertised.host) {
+            advertised.host = advertised_host.into();
+        }
+        Self { bind, advertised }
+    }
+}
+
+impl Network {
+    /// `host_name` is advertised for a listener on every interface that has no advertised address.
+    pub(super) fn take(properties: &mut Properties, node: NodeId, host_name: &str) -> Result<Self, ConfigError> {
+        let ((is_broker, is_voter), voters) = (roles(properties)?, voters(properties)?);
+        let listeners = Listeners::take(properties, is_broker, is_voter)?;
+        let voter_addresses: BTreeMap<_, _> =
+            voters.iter().filter_map(|(id, address)| Some(((*id)?, address.clone()))).collect();
+        let mut voters: Vec<_> = voters.into_iter().map(|(_, address)| address).collect();
+        if !voter_addresses.is_empty() && voter_addresses.contains_key(&node) != is_voter {
+            let cause = if is_voter { "is a controller and must be listed" } else { "is listed but is no controller" };
+            return Err(invalid("controller.quorum.voters", format!("node {node} {cause}; see process.roles")));
         } else if voters.is_empty() && !is_voter {
             return Err(invalid("controller.quorum.voters", "a node that is only a broker needs this list"));
         }
-        let (peer_bind, peer_advertised) = match (for_peers.first(), inter_broker) {
-            (Some((name, bind)), _) => (bind.clone(), as_voter.or(advertised_as(name))),
-            (None, Some((_, bind))) => {
-                let too_high = || {
-                    invalid(
-                        "listeners",
-                        format!("port {} leaves no port {PEER_PORT_OFFSET} above it for peers", bind.port),
-                    )
-                };
-                (Address::new(&bind.host, bind.port.checked_add(PEER_PORT_OFFSET).ok_or_else(too_high)?), as_voter)
-            }
-            (None, None) => {
-                return Err(invalid("listeners", "a controller needs one that controller.listener.names names"));
-            }
+
+        let client = |(name, bind): &Listener| {
+            (name.clone(), Endpoint::new(bind, listeners.advertised.get(name), EVERY_INTERFACE, host_name))
         };
-        let peers = match voters.iter().all(|(_, address)| is_loopback(&address.host)) {
-            true => endpoint(&peer_bind, peer_advertised, LOOPBACK, LOOPBACK),
-            false => {
-                let host = inter_broker.map_or(host_name, |(name, _)| &clients[name].advertised.host);
-                endpoint(&peer_bind, peer_advertised, EVERY_INTERFACE, host)
-            }
+        let clients: BTreeMap<_, _> = listeners.for_clients.iter().map(client).collect();
+        let (bind, advertised) = listeners.peer_addresses()?;
+        let advertised = voter_addresses.get(&node).or(advertised);
+        let peers = if voters.iter().all(|address| is_loopback(&address.host)) {
+            Endpoint::new(&bind, advertised, LOOPBACK, LOOPBACK)
+        } else {
+            let host = listeners.inter_broker.as_ref().map_or(host_name, |(name, _)| &clients[name].advertised.host);
+            Endpoint::new(&bind, advertised, EVERY_INTERFACE, host)
         };
-        let voter_addresses = voters.iter().filter_map(|(id, address)| Some(((*id)?, address.clone()))).collect();
-        let mut voters: Vec<_> = voters.into_iter().map(|(_, address)| address).collect();
+        let binds: BTreeSet<_> = clients.values().chain([&peers]).map(|endpoint| &endpoint.bind).collect();
+        if binds.len() <= clients.len() {
+            return Err(invalid("listeners", "two of them have the same address"));
+        }
         voters.extend(voters.is_empty().then(|| peers.advertised.clone()));
         Ok(Self { is_broker, is_voter, clients, peers, voters, voter_addresses })
     }

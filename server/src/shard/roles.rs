@@ -162,8 +162,8 @@ impl Shard {
                 let cut = refusal.cut;
                 return tracing::error!(
                     event = "refused_truncation",
-                    "{partition}: the leader lacks the committed offsets from {cut} to {committed}, so this replica keeps \
-                     them and does not follow it"
+                    "{partition}: the leader lacks the committed offsets from {cut} to {committed}, so this \
+                     replica keeps them and does not follow it"
                 );
             }
         };

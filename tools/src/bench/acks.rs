@@ -35,10 +35,12 @@ pub struct Options {
     #[arg(long, default_value_t = 50_000, value_parser = clap::value_parser!(u64).range(1..=10_000_000))]
     rate: u64,
     /// The most that a batch holds
-    #[arg(long, value_name = "BYTES", default_value_t = 16 << 10, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    #[arg(long, value_name = "BYTES", default_value_t = 16 << 10)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     batch_size: u32,
     /// How long a message may wait for others to share its batch
-    #[arg(long, value_name = "MICROSECONDS", default_value_t = 1000, value_parser = clap::value_parser!(u64).range(..=1_000_000))]
+    #[arg(long, value_name = "MICROSECONDS", default_value_t = 1000)]
+    #[arg(value_parser = clap::value_parser!(u64).range(..=1_000_000))]
     linger_us: u64,
     /// How many producers drive the peak
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=1000))]
@@ -50,7 +52,8 @@ pub struct Options {
     #[arg(long, value_name = "SECONDS", default_value_t = 5.0, value_parser = parse_seconds)]
     duration: f64,
     /// Set a property on its own brokers
-    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = parse_override, conflicts_with = "bootstrap_server")]
+    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = parse_override)]
+    #[arg(conflicts_with = "bootstrap_server")]
     overrides: Vec<(String, String)>,
 }
 

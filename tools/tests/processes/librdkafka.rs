@@ -15,6 +15,7 @@ use ringwake_wire::batch::Entry;
 use ringwake_wire::client::Cluster;
 use ringwake_wire::codec::topic_name;
 use ringwake_wire::compression::Codec;
+use rustix::process::Signal;
 
 use crate::{scratch, three_brokers};
 
@@ -135,4 +136,48 @@ fn each_codec_is_stored_as_it_was_sent_in_a_topic_made_on_first_use() {
         codecs.dedup();
         assert_eq!(codecs, [Some(codec)]);
     }
+}
+
+#[test]
+fn an_idempotent_producer_and_a_consumer_ride_out_kills_pauses_and_restarts() {
+    let directory = scratch();
+    let mut cluster = three_brokers(&directory);
+    let producer: FutureProducer = settings(&cluster).set("enable.idempotence", "true").create().unwrap();
+    let consumer: BaseConsumer =
+        settings(&cluster).set("group.id", "unused").set("enable.auto.commit", "false").create().unwrap();
+    let (mut sent, mut read) = (0, 0);
+    // Leaves records in flight, and reads all that came before them.
+    let mut keep_going = || {
+        let send = |number| {
+            producer.send_result(FutureRecord::<(), _>::to("faults").partition(0).payload(&value(number))).unwrap()
+        };
+        assert_eq!(wait(send(sent)).unwrap().unwrap().offset, sent);
+        if sent == 0 {
+            let start = [(("faults".into(), 0), Offset::Beginning)].into();
+            consumer.assign(&TopicPartitionList::from_topic_map(&start).unwrap()).unwrap();
+        }
+        while read <= sent {
+            // A lost connection is reported as an error, and then mended.
+            let Ok(message) = consumer.poll(PATIENCE).unwrap() else { continue };
+            assert_eq!((message.offset(), message.payload().unwrap()), (read, value(read).as_bytes()));
+            read += 1;
+        }
+        (sent + 1..sent + RECORDS).for_each(|number| drop(send(number)));
+        sent += RECORDS;
+    };
+    for signal in [Signal::KILL, Signal::TERM, Signal::STOP] {
+        for node in cluster.nodes() {
+            keep_going();
+            if signal == Signal::STOP {
+                cluster.signal(node, signal);
+                std::thread::sleep(Duration::from_secs(3));
+                cluster.signal(node, Signal::CONT);
+            } else {
+                cluster.end(&[node], signal);
+                keep_going();
+                cluster.start(&[node]).unwrap();
+            }
+        }
+    }
+    keep_going();
 }

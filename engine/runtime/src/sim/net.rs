@@ -25,8 +25,6 @@ struct End {
     machine: Machine,
     process: Group,
     remote: Machine,
-    /// The port that the connection was made to.
-    port: u16,
     /// What is on its way here, with when it arrives. An empty piece is the end of the stream.
     arriving: VecDeque<(Duration, Bytes)>,
     arriving_bytes: usize,
@@ -44,8 +42,8 @@ pub struct Network {
     ends: BTreeMap<EndId, End>,
     ends_made: EndId,
     ports: BTreeMap<(Machine, u16), Port>,
-    /// Cut links: from, to, and the listening port whose connections are cut, if not all.
-    cut: BTreeSet<(Machine, Machine, Option<u16>)>,
+    /// From and to.
+    cut: BTreeSet<(Machine, Machine)>,
     bytes_per_second: BTreeMap<Machine, u64>,
     pub changed: Rc<Event>,
 }
@@ -67,8 +65,8 @@ impl Network {
 }
 
 impl World {
-    fn reaches(&self, from: Machine, to: Machine, port: u16) -> bool {
-        let cut = [None, Some(port)].iter().any(|port| self.network.cut.contains(&(from, to, *port)));
+    fn reaches(&self, from: Machine, to: Machine) -> bool {
+        let cut = self.network.cut.contains(&(from, to));
         self.machines[from.0].powered && self.machines[to.0].powered && !cut
     }
 }
@@ -76,18 +74,13 @@ impl World {
 impl Machine {
     /// Holds back what this machine sends to `other`, in that direction only.
     pub fn cut_link_to(self, other: Machine) {
-        world(|world| world.network.cut.insert((self, other, None)));
-    }
-
-    /// Like [`Machine::cut_link_to`], for the connections that were made to one port of either machine.
-    pub fn cut_port_to(self, other: Machine, port: u16) {
-        world(|world| world.network.cut.insert((self, other, Some(port))));
+        world(|world| world.network.cut.insert((self, other)));
     }
 
     /// Mends every link from and to this machine.
     pub fn mend_links(self) {
         world(|world| {
-            world.network.cut.retain(|(from, to, _)| *from != self && *to != self);
+            world.network.cut.retain(|(from, to)| *from != self && *to != self);
             world.network.changed.notify();
         });
     }
@@ -161,8 +154,7 @@ pub async fn connect(address: Address) -> io::Result<Box<dyn platform::Socket>> 
     let remote = Machine(remote.ok_or(ErrorKind::HostUnreachable)?);
     sleep_to(elapsed() + world(|world| world.latency(2 * TYPICAL_LATENCY_US))).await;
     let port = address.port;
-    wait_for_network(|world| (world.reaches(local, remote, port) && world.reaches(remote, local, port)).then_some(()))
-        .await;
+    wait_for_network(|world| (world.reaches(local, remote) && world.reaches(remote, local)).then_some(())).await;
     world(|world| {
         let network = &mut world.network;
         let id = network.ends_made;
@@ -174,9 +166,7 @@ pub async fn connect(address: Address) -> io::Result<Box<dyn platform::Socket>> 
         for (id, machine, process, remote) in [(id, local, current_group(), remote), (id + 1, remote, *process, local)]
         {
             let activity = activity.clone();
-            network
-                .ends
-                .insert(id, End { machine, process, remote, port, arriving: [].into(), arriving_bytes: 0, activity });
+            network.ends.insert(id, End { machine, process, remote, arriving: [].into(), arriving_bytes: 0, activity });
         }
         network.ends_made += 2;
         network.changed.notify();
@@ -198,7 +188,7 @@ impl platform::Socket for Socket {
             sleep_to(activity.wait_for(|| world(next_arrival)).await).await;
             wait_for_network(|world| {
                 let end = world.network.ends.get(&id)?;
-                world.reaches(end.remote, end.machine, end.port).then_some(())
+                world.reaches(end.remote, end.machine).then_some(())
             })
             .await;
             world(|world| {
