@@ -192,7 +192,7 @@ async fn register(
 ) -> Result<(Uuid, BrokerEpoch), NodeError> {
     let mut found_in_use = 0;
     loop {
-        match controller.ask(&registration, config.session_timeout + FIRST_HEARTBEAT_SLACK).await {
+        match controller.ask(&registration, config.defaults.session_timeout + FIRST_HEARTBEAT_SLACK).await {
             Registered::Accepted { cluster, epoch } => return Ok((cluster, epoch)),
             Registered::MustReplace(previous) => registration.replaces = previous,
             Registered::InUse(_) if found_in_use < IN_USE_TRIES => found_in_use += 1,

@@ -53,7 +53,6 @@ pub struct Config {
     pub lag_limits: LagLimits,
     /// How long a preferred replica must be in sync before it is given the lead, if ever.
     pub rebalance_after: Option<Duration>,
-    pub session_timeout: Duration,
     pub heartbeat_interval: Duration,
     pub snapshot_interval: u64,
 
@@ -107,7 +106,6 @@ impl Config {
                 messages: given.number("replica.lag.max.messages", 1..=i64::MAX)?.unwrap_or(500),
             },
             rebalance_after: given.flag("auto.leader.rebalance.enable", true)?.then_some(rebalance_after),
-            session_timeout,
             heartbeat_interval: given.millis("broker.heartbeat.interval.ms", 250)?.min(session_timeout / 4),
             snapshot_interval: given.number("metadata.log.max.records.between.snapshots", 4..=100_000)?.unwrap_or(256),
             max_message_bytes: given.number("message.max.bytes", 0..=INT)?.unwrap_or(MIB + 12),

@@ -28,7 +28,9 @@ use protocol::{Hello, Purpose};
 /// Serves a connection that another broker has opened to this shard.
 pub async fn serve_peer(shard: Rc<Shard>, socket: Socket) {
     let mut frames = frame_reader(&shard);
-    let Some(Ok(mut frame)) = timeout(shard.config.session_timeout, frames.next(&socket)).await else { return };
+    let Some(Ok(mut frame)) = timeout(shard.config.defaults.session_timeout, frames.next(&socket)).await else {
+        return;
+    };
     let outcome = match peer::decode::<Hello>(&mut frame.bytes) {
         Ok(hello) if hello.cluster != shard.cluster => return tracing::warn!("refused a broker of another cluster"),
         Ok(Hello { purpose: Purpose::Follow { node, run, serial }, .. }) => {

@@ -182,7 +182,7 @@ impl Shard {
     /// The controller's, once it is known, since that is the one that fences.
     pub fn session_timeout(&self) -> Duration {
         let image = self.image.borrow();
-        if image.version > 0 { image.defaults.session_timeout } else { self.config.session_timeout }
+        if image.version > 0 { image.defaults.session_timeout } else { self.config.defaults.session_timeout }
     }
 
     /// The image's version, if the shard has a log for each of its partitions in it.

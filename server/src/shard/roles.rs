@@ -29,11 +29,10 @@ impl Shard {
         for (id, log) in self.found.take() {
             self.take_log(id, log);
         }
-        let unchanged = |topic: &&Arc<Topic>, other: &Image| {
-            image.defaults == before.defaults
-                && other.topics.get(&topic.id).is_some_and(|other| Arc::ptr_eq(topic, other))
+        let unchanged = |topic: &&Arc<Topic>| {
+            image.defaults == before.defaults && before.topics.get(&topic.id).is_some_and(|old| Arc::ptr_eq(topic, old))
         };
-        let changed = image.topics.values().filter(|topic| !unchanged(topic, &before));
+        let changed = image.topics.values().filter(|topic| !unchanged(topic));
         let deleted = before.topics.values().filter(|topic| !image.topics.contains_key(&topic.id));
         changed.chain(deleted).flat_map(|topic| topic.numbered()).for_each(|(id, _)| self.reconcile(id));
         self.changed.notify();
