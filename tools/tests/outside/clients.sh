@@ -1,13 +1,23 @@
 #!/usr/bin/env bash
-# kcat and the Java client against `ringwake dev`, run by an ordinary user. Needs kcat, strace, a JDK and Maven.
-#   clients.sh PATH_TO_RINGWAKE
+# Outside clients against Ringwake, run by an ordinary user. Needs kcat, strace and what install.sh needs.
+#   clients.sh PATH_TO_RINGWAKE [CLIENT [WORKFLOW...]]
+#   clients.sh --kafka [CLIENT [WORKFLOW...]]    the same workflows against Apache Kafka, which checks the tests
+# The brokers use the three ports from PORT (12092), and those 10000 above.
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
-work=$(mktemp -d)
-trap 'kill "${dev:-}" 2>/dev/null && wait; rm -rf "$work"' EXIT
-cp "$1" "$work/ringwake"
-chmod 777 "$work"
-cd "$work"
+# shellcheck source=tools/tests/outside/cluster.sh
+source "$here/cluster.sh"
+target=${1:?name a ringwake binary, or --kafka}
+shift
+port=${PORT:-12092}
+broker=127.0.0.1:$port
+work=$(readlink -f "$(mktemp -d)")
+clean_up() {
+    if [[ -n ${dev:-} ]]; then kill "$dev" 2>/dev/null && wait; fi
+    cluster_kill "$work/cluster"
+    rm -rf "$work"
+}
+trap clean_up EXIT
 
 passed=0
 expect() {
@@ -15,29 +25,51 @@ expect() {
     passed=$((passed + 1))
 }
 
-as_user=()
-[[ $EUID == 0 ]] && as_user=(setpriv --reuid=65534 --regid=65534 --clear-groups)
-port=11092
-broker=127.0.0.1:$port
-touch dev.log
-"${as_user[@]}" ./ringwake dev --port $port >dev.log 2>&1 &
-dev=$!
-until grep -q bootstrap.servers dev.log; do
-    kill -0 $dev || { cat dev.log >&2; exit 1; }
-    sleep 0.1
-done
+# A first try: `ringwake dev` with no settings, and kcat.
+first_use() {
+    touch dev.log
+    "${as_user[@]}" ./ringwake dev --port "$port" >dev.log 2>&1 &
+    dev=$!
+    until grep -q bootstrap.servers dev.log; do
+        kill -0 $dev || { cat dev.log >&2; exit 1; }
+        sleep 0.1
+    done
 
-expect "kcat lists the brokers" 3 "$(kcat -b $broker -L | grep -c '^  broker ')"
-for codec in none gzip snappy lz4 zstd; do
-    seq 0 999 | kcat -b $broker -P -t "kcat-$codec" -z $codec
-    expect "kcat, $codec" "$(seq 600 999)" "$(kcat -b $broker -C -t "kcat-$codec" -p 0 -o 600 -e -q)"
-done
-expect "kcat reads from the end" 999 "$(kcat -b $broker -C -t kcat-none -o -1 -e -q)"
+    expect "kcat lists the brokers" 3 "$(kcat -b "$broker" -L | grep -c '^  broker ')"
+    for codec in none gzip snappy lz4 zstd; do
+        seq 0 999 | kcat -b "$broker" -P -t "kcat-$codec" -z $codec
+        expect "kcat, $codec" "$(seq 600 999)" "$(kcat -b "$broker" -C -t "kcat-$codec" -p 0 -o 600 -e -q)"
+    done
+    expect "kcat reads from the end" 999 "$(kcat -b "$broker" -C -t kcat-none -o -1 -e -q)"
+    "$here/workflows.sh" "$broker" java round-trip
+    kill $dev
+    wait $dev || true
+    dev=
 
-mvn -q -B -f "$here/pom.xml" dependency:copy-dependencies -DoutputDirectory="$work/jars"
-javac -Xlint:all,-path,-classfile -Werror -cp 'jars/*' -d classes "$here/JavaClient.java"
-expect "the Java client" 0 "$(java -cp 'jars/*:classes' JavaClient $broker >&2; echo $?)"
+    refusal=$(strace -f -qq -o /dev/null -e inject=io_uring_setup:error=EPERM ./ringwake serve 2>&1 || true)
+    expect "without io_uring, the fix is named" 1 "$(grep -c 'io_uring is unavailable.*seccomp' <<<"$refusal")"
+    echo "clients: $passed passed, 0 failed"
+}
 
-refusal=$(strace -f -qq -o /dev/null -e inject=io_uring_setup:error=EPERM ./ringwake serve 2>&1 || true)
-expect "without io_uring, the fix is named" 1 "$(grep -c 'io_uring is unavailable.*seccomp' <<<"$refusal")"
-echo "clients: $passed passed, 0 failed"
+"$here/install.sh"
+mapfile -t settings < <(grep '^[a-z]' "$here/broker.properties")
+if [[ $target == --kafka ]]; then
+    "$here/kafka.sh" start "$work/cluster" "$port" "${settings[@]}"
+else
+    cp "$target" "$work/ringwake"
+    chmod 777 "$work"
+    cd "$work"
+    as_user=()
+    [[ $EUID == 0 ]] && as_user=(setpriv --reuid=65534 --regid=65534 --clear-groups)
+    (($#)) || first_use
+    # `ringwake dev` cannot give each broker a rack of its own.
+    cluster_configure "$work/cluster" "$port" "${settings[@]}"
+    chmod -R a+rwX "$work/cluster"
+    cluster_run "$work/cluster" "$port" "${as_user[@]}" ./ringwake serve
+fi
+
+if ! "$here/workflows.sh" "$broker" "$@" || ! cluster_is_running "$work/cluster"; then
+    tail -n 30 "$work"/cluster/[123]/log >&2
+    echo "a workflow failed, or a broker ended" >&2
+    exit 1
+fi

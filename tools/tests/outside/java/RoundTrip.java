@@ -1,12 +1,14 @@
+package outside;
+
+import static outside.Checks.eventually;
+import static outside.Checks.expect;
+
 import java.time.Duration;
 import java.util.ArrayList;
-import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
-import java.util.Objects;
 import java.util.concurrent.Future;
 import org.apache.kafka.clients.admin.Admin;
-import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
@@ -15,30 +17,26 @@ import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.serialization.StringDeserializer;
 import org.apache.kafka.common.serialization.StringSerializer;
 
-/** Apache Kafka's own client, with default settings, against the cluster in the first argument. */
-public final class JavaClient {
+/** Producing, looking up and consuming with default settings, in every codec. */
+final class RoundTrip {
   private static final int RECORDS = 2000;
-  private static final long FIRST_TIMESTAMP = 1_700_000_000_000L;
+  private static final long FIRST_TIMESTAMP = System.currentTimeMillis() - RECORDS;
 
-  private JavaClient() {}
+  private RoundTrip() {}
 
-  /** Exits with an exception if anything is wrong. */
-  public static void main(String[] arguments) throws Exception {
-    Map<String, Object> settings = Map.of("bootstrap.servers", arguments[0]);
-    try (Admin admin = Admin.create(settings)) {
-      expect(3, admin.describeCluster().nodes().get().size());
-      admin.createTopics(List.of(new NewTopic("java", 6, (short) 3))).all().get();
-      var topic = admin.describeTopics(List.of("java")).allTopicNames().get().get("java");
-      expect(6, topic.partitions().size());
-      roundTrip(settings, new TopicPartition("java", 5));
-      for (String codec : List.of("gzip", "snappy", "lz4", "zstd")) {
-        var compressing = new HashMap<>(settings);
-        compressing.put("compression.type", codec);
-        roundTrip(compressing, new TopicPartition("java-" + codec, 0));
-      }
-      expect(true, admin.listTopics().names().get().contains("java-zstd"));
-      admin.deleteTopics(List.of("java")).all().get();
+  static void run(Cluster cluster, String name) throws Exception {
+    Admin admin = cluster.admin;
+    expect(3, admin.describeCluster().nodes().get().size());
+    cluster.create(name, 6, Map.of());
+    eventually(6, () -> cluster.partitionCount(name));
+    roundTrip(cluster.settings(Map.of()), new TopicPartition(name, 5));
+    // These topics are made on first use.
+    for (String codec : List.of("gzip", "snappy", "lz4", "zstd")) {
+      var compressing = cluster.settings(Map.of("compression.type", codec));
+      roundTrip(compressing, new TopicPartition(name + "-" + codec, 0));
     }
+    eventually(true, () -> admin.listTopics().names().get().contains(name + "-zstd"));
+    admin.deleteTopics(List.of(name)).all().get();
   }
 
   private static void roundTrip(Map<String, Object> settings, TopicPartition place)
@@ -73,11 +71,5 @@ public final class JavaClient {
 
   private static String value(int number) {
     return number + " compressible".repeat(10);
-  }
-
-  private static void expect(Object expected, Object found) {
-    if (!Objects.equals(expected, found)) {
-      throw new AssertionError("expected " + expected + ", found " + found);
-    }
   }
 }
