@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Lints this directory's shell, Java, Go and Python.
+set -euo pipefail
+here=$(dirname "$(readlink -f "$0")")
+# shellcheck source=tools/tests/outside/paths.sh
+source "$here/paths.sh"
+"$here/install.sh"
+export RUFF_CACHE_DIR=$outside/ruff MYPY_CACHE_DIR=$outside/mypy
+
+cd "$here/../../.."
+shellcheck tools/tests/outside/*.sh
+
+# The two warnings left out are about Kafka's jars.
+javac -Xlint:all,-path,-classfile -Werror -proc:none -d "$outside/classes" "$here"/java/*.java
+
+cd "$here/go"
+diff /dev/null <(gofmt -d . 2>&1)
+go vet ./...
+
+cd "$here/python"
+"$outside/venv/bin/ruff" format --check --quiet
+"$outside/venv/bin/ruff" check --quiet
+"$outside/venv/bin/mypy" --no-error-summary .
