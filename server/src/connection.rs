@@ -46,8 +46,7 @@ struct Connection {
 
 /// `closed` is dropped when the connection ends.
 pub fn start(shard: &Rc<Shard>, socket: Socket, listener: Arc<str>, closed: Reply<()>) {
-    let context =
-        Context { shard: shard.clone(), listener, connection: shard.next_serial(), is_closing: Rc::default() };
+    let context = Context::new(shard, listener, socket.peer_host().unwrap_or_default());
     let connection = Connection { context, socket, window: Budget::new(WINDOW_BYTES), answers: Queue::default() };
     let serve = async move {
         if let Err(error) = race(connection.read_requests(), connection.write_answers()).await
@@ -78,7 +77,7 @@ impl Connection {
         };
         let ended: io::Result<()> = reading.await;
         // What was read still takes memory until it is done with, and a client may close its side and still listen.
-        self.context.is_closing.set(true);
+        self.context.client.is_closing.set(true);
         self.window.wait_until_unused().await;
         ended
     }

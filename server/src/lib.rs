@@ -4,10 +4,12 @@
 mod api;
 pub mod config;
 mod connection;
+mod groups;
 mod listeners;
 mod membership;
 mod metrics;
 mod node;
+mod policy;
 mod replication;
 mod shard;
 

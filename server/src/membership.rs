@@ -149,7 +149,11 @@ impl Membership {
     pub async fn keep_noting_logs(&self, shards: &Rc<Mesh<Shard>>, directory: &DataDirectory) -> NodeError {
         let has_newer = || {
             let noted = directory.identity().holds_all_up_to;
-            self.image.borrow().topics.values().any(|topic| topic.created_in > noted)
+            self.image
+                .borrow()
+                .topics
+                .values()
+                .any(|topic| topic.partitions.last().is_some_and(|last| last.created_in > noted))
         };
         let mut looked_at = 0;
         loop {

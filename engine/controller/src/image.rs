@@ -1,15 +1,16 @@
 //! The cluster's metadata at one moment, and the records that change it.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ringwake_runtime::net::Address;
-use ringwake_wire::{BrokerEpoch, Epoch, LogEnd, NodeId, PartitionId, ProducerId, TopicId};
+use ringwake_wire::{BrokerEpoch, Epoch, ErrorCode, LogEnd, NodeId, PartitionId, ProducerId, Refusal, TopicId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::TopicSettings;
+use crate::settings::{MIN_ISR, Resource, Settings, UNCLEAN_ELECTION};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Image {
@@ -17,6 +18,8 @@ pub struct Image {
     pub version: u64,
     pub cluster: Option<Uuid>,
     pub defaults: Defaults,
+    /// What was set at run time for brokers and groups. A topic holds its own.
+    pub settings: Arc<BTreeMap<Resource, Settings>>,
     pub brokers: BTreeMap<NodeId, Broker>,
     pub topics: BTreeMap<TopicId, Arc<Topic>>,
     pub topic_ids: BTreeMap<String, TopicId>,
@@ -53,9 +56,9 @@ pub struct Broker {
 pub struct Topic {
     pub id: TopicId,
     pub name: String,
-    pub settings: TopicSettings,
-    /// The first version of the image that has it.
-    pub created_in: u64,
+    pub settings: Settings,
+    /// The token of the request that last added partitions.
+    pub last_growth: u64,
     /// Producers with lower ids may have written to an earlier topic of this name.
     pub inherited_producers_below: ProducerId,
     pub partitions: Vec<Partition>,
@@ -63,6 +66,8 @@ pub struct Topic {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Partition {
+    /// The first version of the image that has it.
+    pub created_in: u64,
     /// The first is the preferred leader.
     pub replicas: Vec<NodeId>,
     /// For each replica, a number that spreads the broker's partitions over however many shards it has.
@@ -97,6 +102,7 @@ pub enum Record {
     TopicDeleted(TopicId),
     Partition(PartitionId, Partition),
     NextProducerId(ProducerId),
+    Settings(Resource, Settings),
 }
 
 impl Image {
@@ -124,6 +130,14 @@ impl Image {
                 Arc::make_mut(topic).partitions[id.index as usize] = partition;
             }
             Record::NextProducerId(next) => self.next_producer_id = next,
+            Record::Settings(Resource::Topic(name), settings) => {
+                let topic = self.topics.get_mut(&self.topic_ids[&name]).expect("decided on this image");
+                Arc::make_mut(topic).settings = settings;
+            }
+            Record::Settings(resource, none) if none.is_empty() => {
+                drop(Arc::make_mut(&mut self.settings).remove(&resource))
+            }
+            Record::Settings(resource, settings) => drop(Arc::make_mut(&mut self.settings).insert(resource, settings)),
         }
     }
 
@@ -151,7 +165,28 @@ impl Image {
 
     pub fn min_isr(&self, topic: &Topic, partition: &Partition) -> usize {
         let replicas = partition.replicas.len();
-        topic.settings.min_isr.or(self.defaults.min_isr).unwrap_or(replicas / 2 + 1).min(replicas)
+        self.agreed(topic, MIN_ISR).or(self.defaults.min_isr).unwrap_or(replicas / 2 + 1).min(replicas)
+    }
+
+    pub fn allows_unclean_election(&self, topic: &Topic) -> bool {
+        self.agreed(topic, UNCLEAN_ELECTION).unwrap_or(self.defaults.unclean_election)
+    }
+
+    /// A setting that no single broker may have a value of its own for.
+    fn agreed<T: FromStr>(&self, topic: &Topic, name: &str) -> Option<T> {
+        topic.settings.get(name).or_else(|| self.settings.get(&Resource::Broker(None))?.get(name))?.parse().ok()
+    }
+
+    /// What was set for it at run time.
+    pub fn settings_of(&self, resource: &Resource) -> Result<&Settings, Refusal> {
+        static NONE: Settings = Settings::new();
+        match resource {
+            Resource::Topic(name) => {
+                let unknown = || Refusal::new(ErrorCode::UnknownTopicOrPartition, "there is no such topic");
+                self.topic_named(name).map(|topic| &topic.settings).ok_or_else(unknown)
+            }
+            _ => Ok(self.settings.get(resource).unwrap_or(&NONE)),
+        }
     }
 
     /// The shard that owns the partition on a broker, if that broker is a replica.

@@ -11,10 +11,9 @@ pub mod peer;
 pub mod protocol;
 mod raft;
 mod sessions;
-mod settings;
+pub mod settings;
 mod voter;
 
 pub use client::ControllerClient;
 pub use image::{Broker, Defaults, Image, Partition, Record, Standing, Topic};
-pub use settings::TopicSettings;
 pub use voter::{Voter, VoterConfig, serve_connection};

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::decide::{NewTopic, Registration};
+use crate::decide::{Alteration, Election, Growth, NewTopic, Registration};
 use crate::raft::{RaftMessage, VoterId, VoterInfo};
 use crate::{Image, Record, Topic};
 
@@ -75,6 +75,10 @@ requests! {
     ChangeIsrs(ChangeIsrs) -> (),
     CreateTopics(CreateTopics) -> Decided<Arc<Topic>>,
     DeleteTopics(DeleteTopics) -> Decided<(TopicId, String)>,
+    GrowTopics(GrowTopics) -> Decided<()>,
+    AlterSettings(AlterSettings) -> Decided<()>,
+    ElectLeaders(ElectLeaders) -> Decided<()>,
+    DescribeQuorum(DescribeQuorum) -> Quorum,
     AllocateProducerIds(AllocateProducerIds) -> std::ops::Range<ProducerId>,
     JoinQuorum(JoinQuorum) -> Result<(), String>,
 }
@@ -137,6 +141,43 @@ pub struct CreateTopics {
 /// Each topic by name, or else by id.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DeleteTopics(pub Vec<(Option<String>, TopicId)>);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GrowTopics {
+    pub topics: Vec<Growth>,
+    pub validate_only: bool,
+}
+
+/// No resource may be named twice.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AlterSettings {
+    pub alterations: Vec<Alteration>,
+    pub validate_only: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ElectLeaders(pub Election, pub Vec<PartitionId>);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DescribeQuorum;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Quorum {
+    pub leader: NodeId,
+    pub term: u64,
+    pub committed_entries: u64,
+    pub voters: Vec<QuorumVoter>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct QuorumVoter {
+    pub node: NodeId,
+    pub directory: Uuid,
+    pub address: Address,
+    /// How long its log is known to be.
+    pub entries: Option<u64>,
+    pub silent_for: Option<Duration>,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Decided<T> {

@@ -9,6 +9,7 @@ use ringwake_runtime::random;
 use ringwake_wire::{LogEnd, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
+use crate::compaction::Progress;
 use crate::segment::{Index, Segment, SegmentName};
 
 pub const FILE_NAME: &str = "checkpoint";
@@ -23,7 +24,11 @@ pub struct Segments {
     pub sealed: Vec<Segment>,
     pub active: Option<(Segment, Index)>,
     pub next_serial: u64,
+    /// The first offset stored, where a batch begins. It is at most `start`.
+    pub first: Offset,
+    pub start: Offset,
     pub end: Offset,
+    pub compaction: Progress,
     pub damaged: Vec<Range<Offset>>,
     /// Some damaged batches were never read, so the producers' state lacks them.
     pub history_has_gaps: bool,
@@ -69,6 +74,12 @@ impl Segments {
         self.sealed.iter().chain(self.active.iter().map(|(segment, _)| segment))
     }
 
+    pub fn by_offset(&self) -> Vec<&Segment> {
+        let mut segments: Vec<_> = self.iter().collect();
+        segments.sort_by_key(|segment| (segment.offsets.start, segment.name.serial));
+        segments
+    }
+
     pub fn holding(&self, offset: Offset) -> Option<&Segment> {
         self.iter().filter(|segment| segment.offsets.contains(&offset)).max_by_key(|segment| segment.name.serial)
     }
@@ -85,11 +96,25 @@ impl Segments {
     }
 
     /// Cuts the log at `end` and returns the segments that no longer count. None may be active.
-    pub fn truncate(&mut self, end: Offset) -> Vec<SegmentName> {
+    pub fn truncate(&mut self, end: Offset) -> Vec<Segment> {
         assert!(self.active.is_none() && end <= self.end);
         self.mend(&(end..self.end));
-        self.end = end;
+        (self.first, self.start, self.end) = (self.first.min(end), self.start.min(end), end);
+        self.compaction.truncate(end);
         self.sealed.iter_mut().for_each(|segment| segment.offsets.end = segment.offsets.end.min(end));
-        self.sealed.extract_if(.., |segment| segment.offsets.is_empty()).map(|segment| segment.name).collect()
+        self.sealed.extract_if(.., |segment| segment.offsets.is_empty()).collect()
+    }
+
+    /// Raises the start, and returns the segments that lie wholly below it. Damage there no longer matters.
+    pub fn raise_start(&mut self, start: Offset) -> Vec<Segment> {
+        self.start = self.start.max(start.min(self.end));
+        let is_below = |offsets: &Range<Offset>| offsets.end <= self.start && !offsets.is_empty();
+        let mut removed: Vec<_> = self.sealed.extract_if(.., |segment| is_below(&segment.offsets)).collect();
+        removed.extend(self.active.take_if(|(segment, _)| is_below(&segment.offsets)).map(|(segment, _)| segment));
+        let gone =
+            removed.iter().map(|segment| &segment.offsets).chain(self.damaged.iter().filter(|range| is_below(range)));
+        self.first = gone.map(|range| range.end).fold(self.first, Offset::max);
+        self.mend(&(Offset(0)..self.first));
+        removed
     }
 }

@@ -22,6 +22,10 @@ pub fn size(entry: &Entry) -> usize {
     HEADER_BYTES + entry.batch.body().len()
 }
 
+pub fn is_large(entry: &Entry) -> bool {
+    entry.batch.body().len() >= IN_PLACE_FROM
+}
+
 fn checksum(salt: Salt, header: &[u8], body: &[u8]) -> u32 {
     crc32c::crc32c_append(crc32c::crc32c_append(salt, &header[CHECKED_FROM..HEADER_BYTES]), &body[..UNCHECKED_BYTES])
 }
@@ -56,7 +60,6 @@ pub struct Blocks {
 /// Small batches are gathered. A large one is padded to lie at the same place within a block as it does in memory,
 /// so only its first and last partial blocks are copied.
 pub fn lay_out(entries: &[Entry], salt: Salt, copied: &Counter) -> Blocks {
-    let is_large = |entry: &Entry| entry.batch.body().len() >= IN_PLACE_FROM;
     let gathered_size = |entry: &Entry| if is_large(entry) { HEADER_BYTES + 3 * BLOCK } else { size(entry) };
     let mut gathered = buffer::aligned(entries.iter().map(gathered_size).sum::<usize>() + BLOCK);
     let mut blocks = Blocks { parts: vec![], positions: Vec::with_capacity(entries.len()), length: 0 };

@@ -1,9 +1,11 @@
-//! Storage: each partition's segments and indexes, each shard's journal and commit rounds, and recovery.
+//! Storage: each partition's segments and indexes, each shard's journal and commit rounds, recovery, retention
+//! and compaction.
 //!
 //! `docs/storage.md` describes the files and why they are safe.
 
 mod cache;
 mod checkpoint;
+mod compaction;
 mod directory;
 mod frame;
 mod inspect;
@@ -12,6 +14,9 @@ mod log;
 pub mod note;
 mod reader;
 mod recovery;
+mod reshape;
+mod retention;
+mod search;
 mod segment;
 mod store;
 mod writer;
@@ -20,12 +25,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use checkpoint::StoredLog;
+pub use compaction::Compaction;
 pub use directory::{CleanStop, DataDirectory, Identity};
 pub use inspect::inspect;
 pub use journal::JournalFile;
 pub use log::Log;
 pub use reader::ReadError;
 pub use recovery::{Recovered, recover};
+pub use retention::Retention;
 pub use store::{Notice, Store};
 
 /// A disk operation that failed, or a file that cannot be used.

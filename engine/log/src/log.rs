@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Instant;
 
-use ringwake_replica::History;
+use ringwake_replica::{Bounds, History};
 use ringwake_runtime::sync::Budget;
 use ringwake_runtime::{now, wall_clock_ms};
 use ringwake_wire::batch::Entry;
@@ -19,6 +19,7 @@ use ringwake_wire::{LogEnd, Offset, PartitionId};
 use crate::checkpoint::{Generation, Segments, StoredLog};
 use crate::frame;
 use crate::journal::{Mark, Position};
+use crate::segment::Segment;
 use crate::store::Store;
 use crate::writer::{Chores, OpenSegment};
 
@@ -38,12 +39,20 @@ pub(crate) struct State {
     pub open: Option<OpenSegment>,
     pub history: History,
     pub tail: VecDeque<Entry>,
+    /// It may be ahead of the segments' own.
+    pub start: Offset,
     pub end: Offset,
     /// Everything below is on its way to the journal or to a segment, or is there.
     pub claimed_end: Offset,
     pub durable_end: Offset,
     pub high_watermark: Offset,
     pub checkpoint_end: Offset,
+    /// The start, and how far the log is compacted, in the last checkpoint.
+    pub checkpoint_bounds: (Offset, Offset),
+    /// Segments that are no longer part of the log. Their files go once a checkpoint says so.
+    pub doomed: Vec<Segment>,
+    pub expiry_markers: Vec<PathBuf>,
+    pub repairs: u64,
     pub unclaimed_bytes: usize,
     pub unstored_bytes: usize,
     pub unchecked_bytes: u64,
@@ -58,7 +67,7 @@ pub(crate) struct State {
     pub listed: bool,
     /// When it last changed, unless it has come to rest since.
     pub active_at: Option<Instant>,
-    pub truncating: bool,
+    pub reshaping: bool,
     pub deleted: bool,
 }
 
@@ -66,6 +75,11 @@ impl Log {
     pub(crate) fn new(store: Rc<Store>, StoredLog { directory, checkpoint }: StoredLog) -> Self {
         let end = checkpoint.segments.end;
         let state = State {
+            start: checkpoint.segments.start,
+            checkpoint_bounds: (checkpoint.segments.start, checkpoint.segments.compaction.compacted),
+            doomed: vec![],
+            expiry_markers: vec![],
+            repairs: 0,
             generation: checkpoint.generation,
             segments: checkpoint.segments,
             open: None,
@@ -85,7 +99,7 @@ impl Log {
             chores: Chores::default(),
             listed: false,
             active_at: None,
-            truncating: false,
+            reshaping: false,
             deleted: false,
         };
         let (partition, segment_bytes) = (checkpoint.partition, Cell::new(u64::MAX));
@@ -94,6 +108,16 @@ impl Log {
 
     pub fn partition(&self) -> PartitionId {
         self.partition
+    }
+
+    /// Clients see nothing below.
+    pub fn start(&self) -> Offset {
+        self.state.borrow().start
+    }
+
+    /// The first offset that can be read. A batch begins there.
+    pub fn first_stored(&self) -> Offset {
+        self.state.borrow().segments.first
     }
 
     pub fn end(&self) -> Offset {
@@ -111,6 +135,35 @@ impl Log {
 
     pub fn high_watermark(&self) -> Offset {
         self.state.borrow().high_watermark
+    }
+
+    pub fn bounds(&self) -> Bounds {
+        let state = self.state.borrow();
+        Bounds {
+            start: state.start,
+            compacted: state.segments.compaction.compacted,
+            compacted_everywhere: state.segments.compaction.compacted_everywhere,
+            producers_forgotten_below: state.history.producers.forgotten_below(),
+        }
+    }
+
+    /// The bounds with the start and the compaction that a crash cannot take back.
+    pub fn durable_bounds(&self) -> Bounds {
+        let (start, compacted) = self.state.borrow().checkpoint_bounds;
+        Bounds { start, compacted, ..self.bounds() }
+    }
+
+    /// Takes over the leader's bounds, apart from how far it has compacted.
+    pub fn adopt_bounds(self: &Rc<Self>, leader: &Bounds) {
+        self.raise_start(leader.start);
+        self.note_compacted_everywhere(leader.compacted_everywhere);
+        self.state.borrow_mut().history.producers.note_forgotten_below(leader.producers_forgotten_below);
+    }
+
+    /// What the log takes on disk, or will once its tail is written out.
+    pub fn size(&self) -> u64 {
+        let state = self.state.borrow();
+        state.segments.iter().map(|segment| segment.size).sum::<u64>() + state.unstored_bytes as u64
     }
 
     pub fn history(&self) -> Ref<'_, History> {
@@ -139,7 +192,7 @@ impl Log {
     pub fn append(self: &Rc<Self>, entry: Entry) {
         {
             let state = &mut *self.state.borrow_mut();
-            assert!(entry.offset == state.end && !state.truncating && !state.deleted);
+            assert!(entry.offset == state.end && !state.reshaping && !state.deleted);
             assert!(entry.epoch >= state.history.log_end(state.end).epoch);
             state.history.record(&entry, wall_clock_ms());
             state.end = entry.end();
@@ -179,7 +232,7 @@ impl Log {
     pub(crate) fn claim(self: &Rc<Self>) -> Option<(Mark, Vec<Entry>)> {
         let mut state = self.state.borrow_mut();
         state.listed = false;
-        if state.truncating || state.deleted {
+        if state.reshaping || state.deleted {
             return None;
         }
         let mark = Mark {
@@ -253,6 +306,12 @@ impl Log {
     pub(crate) fn cut_tail(&self, state: &mut State, end: Offset) {
         let kept = state.tail.partition_point(|entry| entry.offset < end);
         state.tail.drain(kept..).for_each(|entry| self.store.cache.borrow_mut().remove(&entry));
+        if let Some(last) = state.tail.back_mut().filter(|last| last.end() > end) {
+            let cache = &mut *self.store.cache.borrow_mut();
+            cache.remove(last);
+            *last = last.clone().clipped(last.offset..end);
+            cache.add(last);
+        }
         assert!(state.tail.back().is_none_or(|last| last.end() == end), "a log is cut between batches");
     }
 }

@@ -10,8 +10,9 @@ use std::rc::Rc;
 use ringwake_runtime::fs::{File, OpenMode};
 use ringwake_runtime::sync::{Budget, Event};
 use ringwake_runtime::{spawn, yield_now};
+use ringwake_wire::Offset;
 use ringwake_wire::batch::Entry;
-use ringwake_wire::{Epoch, Offset};
+use ringwake_wire::compression::Codec;
 
 use crate::checkpoint::Generation;
 use crate::log::Log;
@@ -27,8 +28,10 @@ const UNREADABLE_SECTOR: Option<i32> = Some(5);
 pub enum ReadError {
     #[error("offsets {} to {} are damaged on disk", .0.start, .0.end + -1)]
     Damaged(Range<Offset>),
-    #[error("the log was truncated or deleted during the read")]
+    #[error("the log was truncated, repaired or deleted meanwhile")]
     Changed,
+    #[error("retention has removed these offsets")]
+    Expired,
     #[error("the log cannot be read just now: {0}")]
     Unavailable(String),
 }
@@ -73,21 +76,34 @@ impl ColdCache {
         self.chunks.borrow().is_empty()
     }
 
+    /// Drops one log's chunks, which compaction has outdated.
+    pub fn forget(&self, generation: Generation) {
+        self.chunks.borrow_mut().retain(|chunk| chunk.generation != generation);
+    }
+
     /// Drops the chunks that nobody has read since the last call.
     pub fn drop_unused(&self) {
         self.chunks.borrow_mut().retain(|chunk| chunk.used.replace(false));
     }
 }
 
-/// The entries below `end` that fit in `max_bytes`, and always the first.
-fn take<'a>(entries: impl Iterator<Item = &'a Entry>, end: Offset, max_bytes: usize) -> Vec<Entry> {
+/// The entries that begin below the range's end and fit in `max_bytes`, and always the first.
+fn take<'a>(entries: impl Iterator<Item = &'a Entry>, offsets: Range<Offset>, max_bytes: usize) -> Vec<Entry> {
     let mut bytes = 0;
     let fits = |entry: &&Entry| {
         let is_first = bytes == 0;
         bytes += entry.batch.size();
-        entry.offset < end && (is_first || bytes <= max_bytes)
+        entry.offset < offsets.end && (is_first || bytes <= max_bytes)
     };
-    entries.take_while(fits).cloned().collect()
+    let mut taken: Vec<_> = entries.take_while(fits).cloned().collect();
+    for place in [0, taken.len().saturating_sub(1)] {
+        if let Some(entry) =
+            taken.get_mut(place).filter(|entry| entry.offset < offsets.start || entry.end() > offsets.end)
+        {
+            *entry = entry.clone().clipped(offsets.clone());
+        }
+    }
+    taken
 }
 
 impl Log {
@@ -95,7 +111,8 @@ impl Log {
     pub fn read_cached(&self, offsets: Range<Offset>, max_bytes: usize) -> Option<Vec<Entry>> {
         let state = self.state.borrow();
         let is_cached = offsets.is_empty() || offsets.start >= state.tail_start();
-        is_cached.then(|| take(state.tail_from(offsets.start).filter(|_| !offsets.is_empty()), offsets.end, max_bytes))
+        is_cached
+            .then(|| take(state.tail_from(offsets.start).filter(|_| !offsets.is_empty()), offsets.clone(), max_bytes))
     }
 
     /// Consecutive entries from the one that holds the range's start: at least one if there is any, and no more than
@@ -108,7 +125,7 @@ impl Log {
         let entries = chunk.loaded.wait_for(|| chunk.entries.get()).await.as_ref().map_err(Clone::clone)?;
         self.check_unchanged(chunk.generation)?;
         let first = entries.partition_point(|entry| entry.offset <= offsets.start) - 1;
-        let taken = take(entries[first..].iter(), offsets.end, max_bytes);
+        let taken = take(entries[first..].iter(), offsets.clone(), max_bytes);
         if first + taken.len() == entries.len() {
             self.store.cold.chunks.borrow_mut().retain(|cached| !Rc::ptr_eq(cached, &chunk));
         }
@@ -122,6 +139,7 @@ impl Log {
     /// Checks the segments' next stretch from `offset`, reporting any damage. Returns where it ended and its size,
     /// or `None` at the end.
     pub async fn scrub(self: &Rc<Self>, offset: Offset) -> Option<(Offset, usize)> {
+        let offset = offset.max(self.start());
         if offset >= self.state.borrow().segments.end {
             return None;
         }
@@ -132,83 +150,35 @@ impl Log {
         }
     }
 
-    /// The first record below `end` whose timestamp is at least `timestamp`: its offset, timestamp and epoch.
-    pub async fn find_time(
+    /// Shows `visit` each entry in the range until it returns false, apart from those below the start.
+    pub async fn visit(
         self: &Rc<Self>,
-        timestamp: i64,
-        end: Offset,
-    ) -> Result<Option<(Offset, i64, Epoch)>, ReadError> {
-        let segments = self.state.borrow().segments.clone();
-        let candidates = segments.iter().filter(|segment| segment.max_timestamp >= timestamp);
-        let mut from = match candidates.min_by_key(|segment| segment.offsets.start) {
-            Some(segment) => self.index_point(segment, |point| point.max_timestamp_before < timestamp).await?.offset,
-            None => segments.end,
-        };
-        // The index may not know the times in a damaged or repaired range, so no such range is skipped.
-        let later =
-            segments.iter().filter(|segment| segment.max_timestamp >= timestamp && segment.offsets.start < from);
-        let unindexed = later.filter(|segment| segment.offsets.end <= from).map(|segment| segment.offsets.start);
-        from = unindexed.chain(segments.damaged.iter().map(|range| range.start)).fold(from, Offset::min);
-        let mut found = None;
-        self.visit(from..end, |entry| {
-            if entry.batch.max_timestamp() >= timestamp {
-                let _checked_when_produced = entry.batch.for_each_record(|record, time| {
-                    found = found.or((time >= timestamp).then_some((
-                        entry.offset + record.offset_delta,
-                        time,
-                        entry.epoch,
-                    )));
-                });
-            }
-            found.is_none()
-        })
-        .await?;
-        Ok(found)
-    }
-
-    /// The latest timestamp below `end`, or -1.
-    pub async fn max_timestamp(self: &Rc<Self>, end: Offset) -> Result<i64, ReadError> {
-        let stored = self.state.borrow().segments.clone();
-        let mut segments: Vec<_> = stored.iter().collect();
-        segments.sort_by_key(|segment| segment.max_timestamp);
-        let (mut latest, mut unread) = (-1, stored.end..end);
-        loop {
-            self.visit(unread, |entry| {
-                latest = latest.max(entry.batch.max_timestamp());
-                true
-            })
-            .await?;
-            // A segment's own figure may come from records that are uncommitted or truncated.
-            let Some(segment) = segments.pop().filter(|segment| segment.max_timestamp > latest) else {
-                return Ok(latest);
-            };
-            let end = end.min(segment.offsets.end);
-            let point = self.index_point(segment, |point| point.offset <= end).await?;
-            (latest, unread) = (latest.max(point.max_timestamp_before), point.offset..end);
-        }
-    }
-
-    /// Shows `visit` each entry in the range until it returns false.
-    async fn visit(
-        self: &Rc<Self>,
-        mut offsets: Range<Offset>,
+        offsets: Range<Offset>,
         mut visit: impl FnMut(&Entry) -> bool,
     ) -> Result<(), ReadError> {
-        while !offsets.is_empty() {
-            let entries = self.read(offsets.clone(), READ_CHUNK_BYTES as usize).await?;
-            offsets.start = entries.last().ok_or(ReadError::Changed)?.end();
-            // Looking inside a batch may mean decompressing it, and the shard has other work.
-            yield_now().await;
-            if !entries.iter().all(&mut visit) {
-                break;
+        let mut next = offsets.start;
+        while next.max(self.start()) < offsets.end {
+            let entries = match self.read(next.max(self.start())..offsets.end, READ_CHUNK_BYTES as usize).await {
+                Err(ReadError::Expired) => continue,
+                read => read?,
+            };
+            next = entries.last().ok_or(ReadError::Changed)?.end();
+            for (place, entry) in entries.iter().enumerate() {
+                // Looking inside a batch may mean decompressing it, and the shard has other work.
+                if place == 0 || entry.batch.codec() != Some(Codec::None) {
+                    yield_now().await;
+                }
+                if !visit(entry) {
+                    return Ok(());
+                }
             }
         }
         Ok(())
     }
 
-    fn check_unchanged(&self, generation: Generation) -> Result<(), ReadError> {
+    pub(crate) fn check_unchanged(&self, generation: Generation) -> Result<(), ReadError> {
         let state = self.state.borrow();
-        if state.generation != generation || state.deleted || state.truncating {
+        if state.generation != generation || state.deleted || state.reshaping {
             Err(ReadError::Changed)
         } else {
             Ok(())
@@ -242,21 +212,30 @@ impl Log {
     /// Reads consecutive entries from disk, starting with the one that holds `offset`.
     async fn load(&self, offset: Offset) -> Result<Vec<Entry>, ReadError> {
         let _slot = self.store.cold.reads.acquire(1).await;
-        let (generation, segment) = {
-            let state = self.state.borrow();
-            if let Some(known) = state.segments.damaged.iter().find(|range| range.contains(&offset)) {
-                return Err(ReadError::Damaged(known.clone()));
+        let (segment, mut outcome) = loop {
+            let (generation, segment) = {
+                let state = self.state.borrow();
+                if offset < state.segments.first {
+                    return Err(ReadError::Expired);
+                } else if let Some(known) = state.segments.damaged.iter().find(|range| range.contains(&offset)) {
+                    return Err(ReadError::Damaged(known.clone()));
+                }
+                (state.generation, state.segments.holding(offset).ok_or(ReadError::Changed)?.clone())
+            };
+            let outcome = self.store.timed(self.load_from(&segment, offset)).await;
+            self.check_unchanged(generation)?;
+            // Otherwise it was repaired, compacted or removed during the read.
+            if self.state.borrow().segments.holding(offset).is_some_and(|current| current.name == segment.name) {
+                break (segment, outcome);
             }
-            (state.generation, state.segments.holding(offset).ok_or(ReadError::Changed)?.clone())
         };
-        let outcome = self.store.timed(self.load_from(&segment, offset)).await;
-        self.check_unchanged(generation)?;
-        if let Err(damage @ ReadError::Damaged(range)) = &outcome {
+        if let Err(ReadError::Damaged(range)) = &mut outcome {
             let segments = &mut self.state.borrow_mut().segments;
-            if segments.holding(offset).is_some_and(|current| current.name != segment.name) {
-                return Err(ReadError::Unavailable("it was repaired during the read".into()));
-            }
-            if !segments.damaged.contains(range) {
+            range.start = range.start.max(segments.first);
+            if Range::is_empty(range) {
+                return Err(ReadError::Expired);
+            } else if !segments.damaged.contains(range) {
+                let damage = ReadError::Damaged(range.clone());
                 tracing::error!("{}: {damage}", segment.name.log_path(&self.directory).display());
                 segments.damaged.push(range.clone());
                 self.store.notices.push(Notice::Damaged(self.partition));
@@ -282,7 +261,7 @@ impl Log {
             if entry.end() <= offset {
                 gap.start = gap.start.max(entry.end());
             } else if entry.offset < end && expected.map_or(entry.offset <= offset, |next| entry.offset == next) {
-                entries.push(entry);
+                entries.push(entry.clipped(segment.offsets.clone()));
             } else {
                 gap.end = gap.end.min(entry.offset);
                 break;
@@ -291,7 +270,7 @@ impl Log {
         if entries.is_empty() { Err(ReadError::Damaged(gap)) } else { Ok(entries) }
     }
 
-    async fn index_point(
+    pub(crate) async fn index_point(
         &self,
         segment: &Segment,
         is_before: impl Fn(&IndexPoint) -> bool,

@@ -15,11 +15,12 @@ use ringwake_wire::batch::Entry;
 use ringwake_wire::{Offset, PartitionId};
 use uuid::Uuid;
 
-use crate::checkpoint::{self, Checkpoint, StoredLog};
+use crate::checkpoint::{self, Checkpoint, Generation, StoredLog};
 use crate::directory::DataDirectory;
 use crate::journal::{self, JournalFile, Record};
+use crate::reshape::DELETED_EXTENSION;
+use crate::retention::{MARKER_PREFIX, parse_marker};
 use crate::segment::{Index, LOG_EXTENSION, Segment, SegmentName};
-use crate::writer::DELETED_EXTENSION;
 use crate::{AtPath, Result, frame, note};
 
 const CONCURRENT_LOGS: usize = 32;
@@ -79,6 +80,7 @@ async fn recover_log(directory: PathBuf, journalled: &Journalled) -> Result<Opti
     let mut names: Vec<_> = files.iter().filter_map(|name| SegmentName::parse(name)).collect();
     names.sort_by_key(|name| name.serial);
     names.dedup();
+    files.iter().filter_map(|name| parse_marker(name)).for_each(|marker| replay.note_expired(marker));
     replay.note_missing(|name| files.binary_search(&name.log_file()).is_ok());
     replay.scan_tails(&names).await?;
     replay.apply_journal(&records).await?;
@@ -88,6 +90,9 @@ async fn recover_log(directory: PathBuf, journalled: &Journalled) -> Result<Opti
     }
     for name in names.iter().filter(|name| checkpoint.segments.iter().all(|segment| segment.name != **name)) {
         name.remove(&directory).await?;
+    }
+    for marker in files.iter().filter(|name| name.starts_with(MARKER_PREFIX)).map(|name| directory.join(name)) {
+        fs::remove_file(&marker).await.at(&marker)?;
     }
     for range in &checkpoint.segments.damaged {
         tracing::error!("{}: {}", directory.display(), crate::ReadError::Damaged(range.clone()));
@@ -136,6 +141,14 @@ impl Replay<'_> {
         }
     }
 
+    fn note_expired(&mut self, (generation, start): (Generation, Offset)) {
+        if generation == self.checkpoint.generation {
+            self.checkpoint.segments.raise_start(start);
+            self.checkpoint.high_watermark = self.checkpoint.high_watermark.max(self.checkpoint.segments.start);
+            self.changed = true;
+        }
+    }
+
     /// Found now, a segment that is gone is repaired before another replica can lose it too.
     fn note_missing(&mut self, is_there: impl Fn(&SegmentName) -> bool) {
         let segments = &mut self.checkpoint.segments;
@@ -145,18 +158,23 @@ impl Replay<'_> {
             // What an earlier repair has put in other segments is not lost with it.
             let elsewhere = segments.iter().filter(|other| other.name.serial > segment.name.serial);
             let elsewhere: Vec<_> = elsewhere.map(|other| other.offsets.clone()).collect();
-            let lost = elsewhere.iter().fold(vec![segment.offsets], |lost, kept| checkpoint::without(&lost, kept));
+            let lost = elsewhere
+                .iter()
+                .fold(vec![segment.offsets.start.max(segments.first)..segment.offsets.end], |lost, kept| {
+                    checkpoint::without(&lost, kept)
+                });
             segments.damaged.extend(lost);
             self.changed = true;
         }
     }
 
     async fn scan_tails(&mut self, names: &[SegmentName]) -> Result<()> {
-        let first_new = self.checkpoint.segments.next_serial;
+        let (first_new, checked_end) = (self.checkpoint.segments.next_serial, self.checkpoint.segments.end);
         if let Some((segment, index)) = self.checkpoint.segments.active.take() {
             self.scan_tail(segment, index).await?;
         }
-        for name in names.iter().filter(|name| name.serial >= first_new) {
+        // One that begins lower is from a repair or a compaction that was cut short.
+        for name in names.iter().filter(|name| name.serial >= first_new && name.base >= checked_end) {
             self.seal_active().await?;
             (self.checkpoint.segments.next_serial, self.changed) = (name.serial + 1, true);
             let start = name.base.max(self.checkpoint.segments.end);
@@ -172,7 +190,7 @@ impl Replay<'_> {
         let length = file.length().at(&path)?;
         if length < segment.size {
             let intact_end = index.last_where(&segment, |point| point.position <= length).offset;
-            self.checkpoint.segments.damaged.push(intact_end..segment.offsets.end);
+            self.checkpoint.segments.damaged.push(intact_end.max(self.checkpoint.segments.first)..segment.offsets.end);
         } else if length == segment.size && !segment.offsets.is_empty() {
             self.checkpoint.segments.active = Some((segment, index));
             return Ok(());
@@ -205,6 +223,7 @@ impl Replay<'_> {
         for entry in records.iter().flat_map(|(_, entries)| entries) {
             if self.checkpoint.segments.damaged.iter().any(|range| range.contains(&entry.offset)) {
                 self.checkpoint.segments.mend(&(entry.offset..entry.end()));
+                self.checkpoint.segments.compaction.rewind(entry.offset);
                 self.checkpoint.history.record(entry, wall_clock_ms());
             } else if !self.extend(entry) {
                 continue;

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use ringwake_runtime::buffer::Counter;
 use ringwake_runtime::fs::{self, File, OpenMode};
+use ringwake_runtime::wall_clock_ms;
 use ringwake_wire::Offset;
 use ringwake_wire::batch::Entry;
 use serde::{Deserialize, Serialize};
@@ -44,6 +45,10 @@ impl SegmentName {
         self.log_path(directory).with_extension("index")
     }
 
+    pub fn paths(&self, directory: &Path) -> [PathBuf; 2] {
+        [self.index_path(directory), self.log_path(directory)]
+    }
+
     /// Creates the file durably.
     pub async fn create(&self, directory: &Path) -> Result<File> {
         let path = self.log_path(directory);
@@ -53,7 +58,7 @@ impl SegmentName {
     }
 
     pub async fn remove(&self, directory: &Path) -> Result<()> {
-        for path in [self.index_path(directory), self.log_path(directory)] {
+        for path in self.paths(directory) {
             fs::remove_file(&path).await.at(&path)?;
         }
         Ok(())
@@ -84,6 +89,8 @@ pub struct Segment {
     pub size: u64,
     /// No record has a later timestamp.
     pub max_timestamp: i64,
+    /// When it was begun and when it was last written to, by this broker's clock.
+    pub written_ms: (i64, i64),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -114,7 +121,12 @@ impl Index {
 
 impl Segment {
     pub fn empty(name: SegmentName, start: Offset) -> Self {
-        Self { name, offsets: start..start, size: 0, max_timestamp: -1 }
+        Self { name, offsets: start..start, size: 0, max_timestamp: -1, written_ms: (wall_clock_ms(), wall_clock_ms()) }
+    }
+
+    /// What its age is counted from.
+    pub fn newest_ms(&self) -> i64 {
+        if self.max_timestamp >= 0 { self.max_timestamp } else { self.written_ms.1 }
     }
 
     /// Takes in the frame at `position`, which lies after all earlier ones.
@@ -132,6 +144,7 @@ impl Segment {
             self.record(index, self.size + position, entry);
         }
         self.size += blocks.length;
+        self.written_ms.1 = wall_clock_ms();
     }
 
     /// Ends the segment's growth: gives back its spare space and saves its index.
@@ -152,16 +165,45 @@ impl Segment {
 
     /// Writes consecutive entries as a sealed segment.
     pub async fn write_whole(name: SegmentName, directory: &Path, entries: &[Entry]) -> Result<Self> {
-        let (file, path) = (name.create(directory).await?, name.log_path(directory));
-        let (mut segment, mut index) = (Self::empty(name, name.base), Index::default());
-        for entries in entries.chunks(fs::MAX_WRITE_PARTS / 2 - 1) {
+        let mut draft = Draft::create(name, directory).await?;
+        draft.write(entries).await?;
+        draft.finish().await
+    }
+}
+
+/// A segment that is written apart from its log, and counts once a checkpoint lists it.
+pub struct Draft<'a> {
+    directory: &'a Path,
+    file: File,
+    segment: Segment,
+    index: Index,
+}
+
+impl<'a> Draft<'a> {
+    pub async fn create(name: SegmentName, directory: &'a Path) -> Result<Self> {
+        let file = name.create(directory).await?;
+        Ok(Self { directory, file, segment: Segment::empty(name, name.base), index: Index::default() })
+    }
+
+    pub async fn write(&mut self, entries: &[Entry]) -> Result<()> {
+        let (name, mut rest) = (self.segment.name, entries);
+        while !rest.is_empty() {
+            // Each large entry takes two of a write's parts.
+            let mut large = rest.iter().enumerate().filter(|(_, entry)| frame::is_large(entry));
+            let count = large.nth(fs::MAX_WRITE_PARTS / 2 - 1).map_or(rest.len(), |(place, _)| place);
+            let entries = rest.split_off(..count).expect("that many are left");
             let mut blocks = frame::lay_out(entries, name.salt, &Counter::default());
-            file.write_durably(segment.size, std::mem::take(&mut blocks.parts)).await.at(&path)?;
-            segment.record_write(&mut index, &blocks, entries);
+            let written = self.file.write_durably(self.segment.size, std::mem::take(&mut blocks.parts)).await;
+            written.at(&name.log_path(self.directory))?;
+            self.segment.record_write(&mut self.index, &blocks, entries);
         }
-        if segment.needs_index() {
-            segment.seal(directory, &index).await?;
+        Ok(())
+    }
+
+    pub async fn finish(self) -> Result<Segment> {
+        if self.segment.needs_index() {
+            self.segment.seal(self.directory, &self.index).await?;
         }
-        Ok(segment)
+        Ok(self.segment)
     }
 }

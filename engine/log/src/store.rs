@@ -168,6 +168,7 @@ impl Store {
                 Err(error) if error.is_shortage() => {
                     if !std::mem::replace(&mut waited, true) && self.shortages.replace(self.shortages.get() + 1) == 0 {
                         tracing::warn!("writes are refused until this passes: {error}");
+                        self.progress.notify();
                     }
                     sleep(SHORTAGE_PAUSE).await;
                 }
@@ -176,7 +177,7 @@ impl Store {
         }
     }
 
-    async fn fail<T>(&self, error: StorageError) -> T {
+    pub(crate) async fn fail<T>(&self, error: StorageError) -> T {
         self.notices.push(Notice::Failed(error));
         std::future::pending().await
     }

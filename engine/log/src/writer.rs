@@ -1,21 +1,19 @@
-//! Everything that changes a partition's files: writing its tail out, checkpoints, truncation, repair and deletion.
-//! One such change runs at a time for each partition.
+//! Writing a log's tail out, and its checkpoints. One change to a partition's files runs at a time.
 
+use std::path::PathBuf;
 use std::rc::Rc;
 
-use ringwake_replica::EpochStart;
 use ringwake_runtime::fs::{self, File, OpenMode};
-use ringwake_runtime::{random, spawn, wall_clock_ms};
+use ringwake_runtime::spawn;
 use ringwake_wire::Offset;
 use ringwake_wire::batch::Entry;
 
 use crate::checkpoint::{self, Checkpoint};
 use crate::log::{Log, State};
 use crate::segment::{Index, Segment};
-use crate::store::Notice;
+
 use crate::{AtPath, Result, StorageError, frame, note};
 
-pub(crate) const DELETED_EXTENSION: &str = "deleted";
 /// Keeps a write's parts below the kernel's limit, and its gathering buffer small.
 const MAX_WRITE_BYTES: usize = 4 << 20;
 const MAX_PREALLOCATION_BYTES: u64 = 32 << 20;
@@ -29,6 +27,10 @@ pub(crate) struct Chores {
     /// Write what the journal already holds.
     pub write_out: bool,
     pub checkpoint: bool,
+    /// Seal the active segment with that checkpoint.
+    pub roll: bool,
+    /// Let go of what lies below the start. It comes first, since the others may be waiting for its space.
+    pub trim: bool,
     pub rest: bool,
 }
 
@@ -53,17 +55,45 @@ impl Log {
         spawn(chores).detach();
     }
 
+    /// Asks for a chore and waits until `is_done`. False if the disk is full or the log is deleted first.
+    pub(crate) async fn await_chore(
+        self: &Rc<Self>,
+        ask: impl FnOnce(&mut Chores),
+        is_done: impl Fn(&State) -> bool,
+    ) -> bool {
+        {
+            let state = &mut *self.state.borrow_mut();
+            if is_done(state) {
+                return true;
+            }
+            ask(&mut state.chores);
+            self.start_chores(state);
+        }
+        let outcome = || {
+            let state = self.state.borrow();
+            (is_done(&state) || state.deleted || !state.chores.running || self.store.is_short_of_space())
+                .then(|| is_done(&state))
+        };
+        self.store.progress.wait_for(outcome).await
+    }
+
     /// Runs `change` in this log's turn. `None` if the log is deleted first.
-    async fn change_files<T>(&self, change: impl AsyncFn() -> Result<T>) -> Option<T> {
+    pub(crate) async fn change_files<T>(&self, change: impl AsyncFn() -> Result<T>) -> Option<T> {
         let _turn = self.turn.acquire(1).await;
         self.store.persist(async || if self.state.borrow().deleted { Ok(None) } else { change().await.map(Some) }).await
     }
 
     /// A chore stays asked for until it is done, so that it is taken up again after a shortage.
     async fn do_next_chore(self: &Rc<Self>) -> Result<bool> {
-        let Chores { direct, write_out, checkpoint, rest, .. } = self.state.borrow().chores;
+        let Chores { direct, write_out, checkpoint, roll, trim, rest, .. } = self.state.borrow().chores;
         let checkpoint_is_due = self.state.borrow().unchecked_bytes >= self.store.unchecked_bytes_per_log();
-        if checkpoint || checkpoint_is_due {
+        if trim {
+            self.trim().await?;
+        } else if roll {
+            self.seal_active().await?;
+            self.write_checkpoint().await?;
+            self.state.borrow_mut().chores.roll = false;
+        } else if checkpoint || checkpoint_is_due {
             self.write_checkpoint().await?;
             self.state.borrow_mut().chores.checkpoint = false;
         } else if direct {
@@ -80,11 +110,11 @@ impl Log {
             self.put_to_rest().await?;
             self.state.borrow_mut().chores.rest = false;
         }
-        Ok(checkpoint || checkpoint_is_due || direct || write_out || rest)
+        Ok(trim || roll || checkpoint || checkpoint_is_due || direct || write_out || rest)
     }
 
     /// Writes the tail up to `end` to segments.
-    async fn write_out(self: &Rc<Self>, end: Offset) -> Result<()> {
+    pub(crate) async fn write_out(self: &Rc<Self>, end: Offset) -> Result<()> {
         while self.state.borrow().segments.end < end {
             let file = self.open_active().await?;
             let (entries, name, position) = {
@@ -169,7 +199,7 @@ impl Log {
         Ok(())
     }
 
-    async fn seal_active(&self) -> Result<()> {
+    pub(crate) async fn seal_active(&self) -> Result<()> {
         let Some((segment, index)) = self.state.borrow().segments.active.clone() else { return Ok(()) };
         self.state.borrow_mut().open = None;
         segment.seal(&self.directory, &index).await?;
@@ -179,7 +209,7 @@ impl Log {
         Ok(())
     }
 
-    async fn write_checkpoint(self: &Rc<Self>) -> Result<()> {
+    pub(crate) async fn write_checkpoint(self: &Rc<Self>) -> Result<()> {
         let checkpoint = {
             let state = self.state.borrow();
             let (segments, mut history) = (state.segments.clone(), state.history.clone());
@@ -192,7 +222,21 @@ impl Log {
         (state.checkpoint_end, state.unchecked_bytes) = (checkpoint.segments.end, 0);
         state.marked.take_if(|(_, durable_end)| *durable_end <= checkpoint.segments.end);
         self.repin(state);
+        let bounds = (checkpoint.segments.start, checkpoint.segments.compaction.compacted);
+        if std::mem::replace(&mut state.checkpoint_bounds, bounds) != bounds {
+            self.store.note_durable(self.partition);
+        }
+        self.remove_files(std::mem::take(&mut state.doomed), std::mem::take(&mut state.expiry_markers));
         Ok(())
+    }
+
+    /// Freeing a large file takes long, so it is done beside the log's writes. What is left is removed at start-up.
+    pub(crate) fn remove_files(&self, segments: Vec<Segment>, others: Vec<PathBuf>) {
+        let paths = segments.iter().flat_map(|segment| segment.name.paths(&self.directory)).chain(others);
+        let paths: Vec<_> = paths.collect();
+        if !paths.is_empty() {
+            spawn(remove_all(paths)).detach();
+        }
     }
 
     /// Leaves the log needing no journal, cache, spare space or open file.
@@ -211,115 +255,16 @@ impl Log {
     /// Makes everything durable and leaves nothing for recovery to do. Returns once the log may be abandoned.
     pub async fn settle(self: &Rc<Self>) {
         self.wait_durable(self.end()).await;
-        let is_settled = |state: &State| state.active_at.is_none() && !state.chores.running && !state.truncating;
+        let is_settled = |state: &State| state.active_at.is_none() && !state.chores.running && !state.reshaping;
         if !is_settled(&self.state.borrow()) {
             self.change_files(async || self.put_to_rest().await).await;
         }
     }
+}
 
-    /// Removes everything from `end` on, durably. Nothing may be appended until it returns, and it must not be
-    /// cancelled.
-    pub async fn truncate(self: &Rc<Self>, end: Offset) {
-        self.state.borrow_mut().truncating = true;
-        let generation = random();
-        let truncate = async || {
-            {
-                let state = &mut *self.state.borrow_mut();
-                assert!(end <= state.end);
-                self.cut_tail(state, end);
-                state.history.truncate(end);
-                (state.generation, state.end, state.claimed_end) = (generation, end, end);
-                state.durable_end = state.durable_end.min(end);
-                state.high_watermark = state.high_watermark.min(end);
-                state.unclaimed_bytes = 0;
-                state.unstored_bytes = state.tail_from(state.segments.end).map(frame::size).sum();
-            }
-            // The new generation voids the journal's entries, so those that stay must be in a segment first.
-            self.write_out(end).await?;
-            self.seal_active().await?;
-            let removed = self.state.borrow_mut().segments.truncate(end);
-            self.write_checkpoint().await?;
-            for name in removed {
-                name.remove(&self.directory).await?;
-            }
-            Ok(())
-        };
-        self.change_files(truncate).await;
-        let state = &mut *self.state.borrow_mut();
-        (state.truncating, state.marked) = (false, None);
-        state.journalled.clear();
-        self.repin(state);
-    }
-
-    /// Extends the log to `end` with records that no replica can read, so that what follows them can be appended.
-    /// `epochs` are theirs. The same terms apply as for [`Log::truncate`].
-    pub async fn skip_damaged(self: &Rc<Self>, end: Offset, epochs: &[EpochStart]) {
-        self.state.borrow_mut().truncating = true;
-        let start = self.end();
-        let skip = async || {
-            self.write_out(start).await?;
-            self.seal_active().await?;
-            self.evict(start);
-            {
-                let state = &mut *self.state.borrow_mut();
-                state.segments.mend(&(start..end));
-                state.segments.damaged.push(start..end);
-                (state.segments.end, state.segments.history_has_gaps) = (end, true);
-                (state.end, state.claimed_end) = (end, end);
-                epochs.iter().for_each(|epoch| state.history.epochs.record(*epoch));
-            }
-            self.write_checkpoint().await?;
-            self.state.borrow_mut().durable_end = end;
-            Ok(())
-        };
-        self.change_files(skip).await;
-        self.state.borrow_mut().truncating = false;
-        self.store.notices.push(Notice::Damaged(self.partition));
-    }
-
-    /// Stores another replica's copy of damaged entries. False, with nothing changed, unless they are consecutive
-    /// and are the ones that this log held.
-    pub async fn repair(self: &Rc<Self>, entries: &[Entry]) -> bool {
-        let (Some(first), Some(last)) = (entries.first(), entries.last()) else { return false };
-        let repair = async || {
-            let belongs = |entry: &Entry| self.history().epochs.epoch_at(entry.offset) == entry.epoch;
-            let consecutive = entries.windows(2).all(|pair| pair[0].end() == pair[1].offset);
-            if !consecutive || !entries.iter().all(belongs) || last.end() > self.state.borrow().segments.end {
-                return Ok(false);
-            }
-            let name = self.state.borrow_mut().segments.next_name(first.offset);
-            let segment = Segment::write_whole(name, &self.directory, entries).await?;
-            {
-                let state = &mut *self.state.borrow_mut();
-                if state.segments.history_has_gaps {
-                    entries.iter().for_each(|entry| state.history.record(entry, wall_clock_ms()));
-                }
-                state.segments.mend(&segment.offsets);
-                state.segments.sealed.push(segment);
-            }
-            self.write_checkpoint().await.map(|()| true)
-        };
-        self.change_files(repair).await == Some(true)
-    }
-
-    /// Removes the partition's directory and frees its space.
-    pub async fn delete(self: &Rc<Self>) {
-        self.state.borrow_mut().deleted = true;
-        let _turn = self.turn.acquire(1).await;
-        {
-            let state = &mut *self.state.borrow_mut();
-            self.cut_tail(state, Offset(0));
-            (state.open, state.marked) = (None, None);
-            state.journalled.clear();
-            self.repin(state);
-        }
-        self.store.progress.notify();
-        // Renamed first, so that a crash never leaves part of a log looking like a whole one.
-        let (doomed, parent) = (self.directory.with_added_extension(DELETED_EXTENSION), &self.store.partitions);
-        self.store.persist(async || fs::rename(&self.directory, &doomed).await.at(&self.directory)).await;
-        self.store.persist(async || fs::sync_directory(parent).await.at(parent)).await;
-        // This may take long on a healthy disk, so it is not counted as a stall.
-        if let Err(error) = fs::remove_tree(&doomed).await.at(&doomed) {
+pub(crate) async fn remove_all(paths: Vec<PathBuf>) {
+    for path in paths {
+        if let Err(error) = fs::remove_file(&path).await.at(&path) {
             tracing::warn!("left for the next start to remove: {error}");
         }
     }

@@ -26,7 +26,11 @@ fn entry(offset: Offset, (epoch, size): Written) -> Entry {
     buffer.extend_from_slice(&sent);
     buffer.advance(size % 4096);
     let bytes = buffer.freeze();
-    Entry { offset, epoch: Epoch(epoch), batch: Batch::from_producer(bytes.clone(), Backing::of(&bytes)).unwrap() }
+    Entry {
+        offset,
+        epoch: Epoch(epoch),
+        batch: Batch::from_producer(bytes.clone(), Backing::of(&bytes), |_, _| {}).unwrap(),
+    }
 }
 
 /// An entry's epoch and size.

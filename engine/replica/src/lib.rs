@@ -1,5 +1,6 @@
 //! A partition's replication rules, as plain state machines: events and the time go in, decisions come out.
 
+mod bounds;
 mod epochs;
 mod follower;
 mod leader;
@@ -9,10 +10,11 @@ use ringwake_wire::batch::Entry;
 use ringwake_wire::{LogEnd, Offset};
 use serde::{Deserialize, Serialize};
 
+pub use bounds::Bounds;
 pub use epochs::{EpochStart, Epochs};
 pub use follower::{WouldLoseCommitted, truncation_point};
 pub use leader::{Assignment, IsrProposal, LagLimits, Leader, Reason};
-pub use producers::{Admission, Producers};
+pub use producers::{Admission, ProducerState, Producers};
 
 /// What every replica knows about its log without reading it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -16,6 +16,7 @@ struct Written {
     first_sequence: i32,
     span: i32,
     offset: Offset,
+    max_timestamp: i64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,8 +38,20 @@ pub struct Producers {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Admission {
     Append,
-    /// A retry of the batch at this offset.
-    Duplicate(Offset),
+    /// A retry of a batch in the log.
+    Duplicate {
+        offset: Offset,
+        max_timestamp: i64,
+    },
+}
+
+/// What an operator is told of a producer.
+#[derive(Clone, Copy, Debug)]
+pub struct ProducerState {
+    pub id: ProducerId,
+    pub epoch: i16,
+    pub last_sequence: i32,
+    pub last_timestamp: i64,
 }
 
 impl Producers {
@@ -59,7 +72,9 @@ impl Producers {
             }
             Some(known) => {
                 match known.batches.iter().find(|old| (old.first_sequence, old.span) == (first, batch.span())) {
-                    Some(original) => return Ok(Admission::Duplicate(original.offset)),
+                    Some(&Written { offset, max_timestamp, .. }) => {
+                        return Ok(Admission::Duplicate { offset, max_timestamp });
+                    }
                     None => known.next_sequence,
                 }
             }
@@ -89,7 +104,12 @@ impl Producers {
         } else if producer.epoch != sequence.producer_epoch {
             *producer = fresh();
         }
-        let written = Written { first_sequence: sequence.first, span: entry.batch.span(), offset: entry.offset };
+        let written = Written {
+            first_sequence: sequence.first,
+            span: entry.batch.span(),
+            offset: entry.offset,
+            max_timestamp: entry.batch.max_timestamp(),
+        };
         producer.batches.insert(place.min(producer.batches.len()), written);
         if producer.batches.len() > REMEMBERED_BATCHES {
             producer.batches.pop_front();
@@ -103,6 +123,31 @@ impl Producers {
             let cutoff = *by_age.select_nth_unstable(MAX_PRODUCERS / 10).1;
             self.forget(|id, last_write_ms| (last_write_ms, id) < cutoff);
         }
+    }
+
+    /// Whether this is one of its producer's last batches. Compaction leaves their headers, so that a replica which
+    /// copies the log knows them too.
+    pub fn remembers(&self, entry: &Entry) -> bool {
+        let producer = entry.batch.sequence().and_then(|sequence| self.known.get(&sequence.producer));
+        producer.is_some_and(|producer| producer.batches.iter().any(|written| written.offset == entry.offset))
+    }
+
+    pub fn states(&self) -> impl Iterator<Item = ProducerState> {
+        self.known.iter().map(|(id, producer)| ProducerState {
+            id: *id,
+            epoch: producer.epoch,
+            last_sequence: producer.next_sequence.wrapping_sub(1) & i32::MAX,
+            last_timestamp: producer.batches.back().map_or(-1, |written| written.max_timestamp),
+        })
+    }
+
+    pub fn forgotten_below(&self) -> ProducerId {
+        self.forgotten_below
+    }
+
+    /// Another replica has forgotten producers, and may have compacted their batches away before this one saw them.
+    pub fn note_forgotten_below(&mut self, id: ProducerId) {
+        self.forgotten_below = self.forgotten_below.max(id);
     }
 
     pub fn truncate(&mut self, end: Offset) {
@@ -120,8 +165,8 @@ impl Producers {
     }
 
     fn forget(&mut self, chosen: impl Fn(ProducerId, i64) -> bool) {
-        for (id, _) in self.known.extract_if(.., |id, known| chosen(*id, known.last_write_ms)) {
-            self.forgotten_below = self.forgotten_below.max(ProducerId(id.0.saturating_add(1)));
+        if let Some((last, _)) = self.known.extract_if(.., |id, known| chosen(*id, known.last_write_ms)).last() {
+            self.note_forgotten_below(ProducerId(last.0.saturating_add(1)));
         }
     }
 }

@@ -131,3 +131,14 @@ pub async fn list(directory: &Path) -> io::Result<Vec<String>> {
 pub async fn sync_directory(directory: &Path) -> io::Result<()> {
     platform::current().sync_directory(directory.to_owned()).await
 }
+
+/// Of a file system.
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub total_bytes: u64,
+    pub usable_bytes: u64,
+}
+
+pub async fn space(directory: &Path) -> io::Result<Space> {
+    platform::current().space(directory.to_owned()).await
+}

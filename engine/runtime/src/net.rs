@@ -69,6 +69,10 @@ impl Socket {
         platform::current().connect(address.clone()).await.map(Self)
     }
 
+    pub fn peer_host(&self) -> io::Result<String> {
+        self.0.peer_host()
+    }
+
     /// Appends between one and `limit` bytes to `buffer`, which must have room. The end of the stream is an error.
     pub fn receive(&self, buffer: BytesMut, limit: usize) -> impl Future<Output = io::Result<BytesMut>> + use<> {
         assert!(limit > 0 && limit <= buffer.capacity() - buffer.len());

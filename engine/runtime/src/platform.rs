@@ -10,7 +10,7 @@ use std::time::Instant;
 use bytes::{Bytes, BytesMut};
 use futures_util::future::LocalBoxFuture;
 
-use crate::fs::OpenMode;
+use crate::fs::{OpenMode, Space};
 use crate::net::Address;
 
 pub type Pending<T> = LocalBoxFuture<'static, io::Result<T>>;
@@ -30,6 +30,7 @@ pub trait Platform {
     fn change_names(&self, change: NameChange) -> Pending<()>;
     fn list(&self, directory: PathBuf) -> Pending<Vec<String>>;
     fn sync_directory(&self, directory: PathBuf) -> Pending<()>;
+    fn space(&self, directory: PathBuf) -> Pending<Space>;
 }
 
 #[derive(Debug)]
@@ -52,6 +53,7 @@ pub trait Listener {
 }
 
 pub trait Socket: Send {
+    fn peer_host(&self) -> io::Result<String>;
     fn receive(&self, buffer: BytesMut, limit: usize) -> Pending<BytesMut>;
     /// Returns the parts and how many of their bytes were sent.
     fn send(&self, parts: Vec<Bytes>) -> Pending<(Vec<Bytes>, usize)>;

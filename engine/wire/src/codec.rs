@@ -29,9 +29,9 @@ pub fn topic_name(name: &str) -> TopicName {
     TopicName(text(name))
 }
 
-/// Kafka writes a cluster's id in URL-safe base64.
-pub fn cluster_id_text(cluster: uuid::Uuid) -> StrBytes {
-    text(BASE64_URL_SAFE_NO_PAD.encode(cluster.as_bytes()))
+/// Kafka writes ids in URL-safe base64.
+pub fn id_text(id: uuid::Uuid) -> StrBytes {
+    text(BASE64_URL_SAFE_NO_PAD.encode(id.as_bytes()))
 }
 
 /// A request whose body has not been decoded yet.
@@ -50,10 +50,11 @@ impl Envelope {
         Ok(Self { api, version, correlation_id, bytes })
     }
 
-    pub fn decode<R: Request>(&self) -> io::Result<R> {
+    /// The request, and the id that its client gave itself.
+    pub fn decode<R: Request>(&self) -> io::Result<(R, StrBytes)> {
         let mut bytes = Bounded { bytes: self.bytes.clone(), allowance: MAX_STRUCTURE_BYTES };
         RequestHeader::decode(&mut bytes, R::header_version(self.version))
-            .and_then(|_| R::decode(&mut bytes, self.version))
+            .and_then(|header| Ok((R::decode(&mut bytes, self.version)?, header.client_id.unwrap_or_default())))
             .map_err(|error| {
                 let (api, version) = (self.api, self.version);
                 malformed(format!(

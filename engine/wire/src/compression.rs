@@ -1,7 +1,7 @@
-//! Kafka's four codecs. Brokers only decompress, to check records and find timestamps; batches are stored as sent.
+//! Kafka's four codecs. A batch is stored as sent, unless its topic names a codec or compaction thins it.
 
 use std::borrow::Cow;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 
 use bytes::Buf;
 
@@ -23,6 +23,28 @@ pub enum Codec {
 impl Codec {
     pub fn from_attributes(attributes: i16) -> Option<Self> {
         [Self::None, Self::Gzip, Self::Snappy, Self::Lz4, Self::Zstd].get(attributes as usize & 7).copied()
+    }
+
+    /// Appends the compressed bytes to `out`. `level` counts for gzip and zstd, and `None` is the codec's default.
+    pub fn compress(self, bytes: &[u8], level: Option<i32>, mut out: impl Write) -> io::Result<()> {
+        match self {
+            Self::None => out.write_all(bytes),
+            Self::Gzip => {
+                let level = level.and_then(|level| level.try_into().ok()).map(flate2::Compression::new);
+                let mut encoder = flate2::write::GzEncoder::new(out, level.unwrap_or_default());
+                encoder.write_all(bytes)?;
+                encoder.try_finish()
+            }
+            Self::Snappy => out.write_all(&snap::raw::Encoder::new().compress_vec(bytes)?),
+            Self::Lz4 => {
+                let mut encoder = lz4_flex::frame::FrameEncoder::new(out);
+                encoder.write_all(bytes)?;
+                Ok(encoder.try_finish()?)
+            }
+            Self::Zstd => {
+                out.write_all(&zstd::bulk::compress(bytes, level.unwrap_or(zstd::DEFAULT_COMPRESSION_LEVEL))?)
+            }
+        }
     }
 
     /// Fails with [`io::ErrorKind::FileTooLarge`] past [`MAX_DECOMPRESSED_BYTES`].

@@ -17,6 +17,7 @@ const NODE_ENDPOINTS_TAG: u8 = 0;
 #[derive(Debug, Default)]
 pub struct Fetched {
     pub error_code: i16,
+    pub session_id: i32,
     pub topics: Vec<FetchedTopic>,
     /// Where the leaders named in `current_leader` listen.
     pub endpoints: Vec<NodeEndpoint>,
@@ -35,6 +36,8 @@ pub struct FetchedPartition {
     pub error_code: i16,
     pub high_watermark: Offset,
     pub log_start: Offset,
+    /// The replica that the client should read from instead.
+    pub preferred_replica: Option<NodeId>,
     pub current_leader: Option<(NodeId, Epoch)>,
     pub entries: Vec<Entry>,
 }
@@ -103,8 +106,7 @@ impl Writer {
         }
         self.length(0);
         if self.version >= 11 {
-            let no_preferred_replica = -1;
-            self.out().put_i32(no_preferred_replica);
+            self.out().put_i32(partition.preferred_replica.map_or(-1, |node| node.0));
         }
         self.length(partition.entries.iter().map(|entry| entry.batch.size()).sum());
         for entry in &partition.entries {
@@ -122,11 +124,11 @@ impl Writer {
 impl Fetched {
     pub fn encode(&self, correlation_id: i32, version: i16) -> Gather {
         let mut writer = Writer { frame: response_header::<FetchResponse>(correlation_id, version), version };
-        let (throttle_ms, no_session) = (0, 0);
+        let throttle_ms = 0;
         writer.out().put_i32(throttle_ms);
         if version >= 7 {
             writer.out().put_i16(self.error_code);
-            writer.out().put_i32(no_session);
+            writer.out().put_i32(self.session_id);
         }
         writer.length(self.topics.len());
         self.topics.iter().for_each(|topic| writer.topic(topic));

@@ -42,7 +42,7 @@ fn compressed(batch: &Bytes, codec: Codec, compress: impl FnOnce(&[u8]) -> Vec<u
 }
 
 fn check(bytes: Bytes) -> Result<Batch, ErrorCode> {
-    Batch::from_producer(bytes, Backing::default()).map_err(|refusal| refusal.kind())
+    Batch::from_producer(bytes, Backing::default(), |_, _| {}).map_err(|refusal| refusal.kind())
 }
 
 type Compress = fn(&[u8]) -> Vec<u8>;
@@ -130,6 +130,7 @@ fn encode_both_ways(version: i16, sizes: &[usize], hinted: bool) -> (Vec<u8>, Ve
     );
     let current_leader = hinted.then_some((NodeId(2), Epoch(4)));
     let partitions = vec![FetchedPartition {
+        preferred_replica: None,
         index: 1,
         error_code: 6,
         high_watermark: Offset(8),
@@ -138,7 +139,7 @@ fn encode_both_ways(version: i16, sizes: &[usize], hinted: bool) -> (Vec<u8>, Ve
         entries,
     }];
     let topics = vec![FetchedTopic { name: topic_name("t"), id: TopicId(id), partitions }];
-    let ours = Fetched { error_code: 0, topics, endpoints: endpoints.clone() };
+    let ours = Fetched { error_code: 0, session_id: 0, topics, endpoints: endpoints.clone() };
 
     let leader = hinted.then(|| LeaderIdAndEpoch::default().with_leader_id(2.into()).with_leader_epoch(4));
     let partition = PartitionData::default()

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use futures_util::future::join_all;
+use kafka_protocol::messages::BrokerId;
 use ringwake_controller::{Broker, Image, Topic};
 use ringwake_runtime::net::Address;
 use ringwake_runtime::spawn;
@@ -51,7 +53,7 @@ pub fn scatter<T, R, W>(
 where
     T: Send + 'static,
     R: Send + 'static,
-    W: FnOnce(&Rc<Shard>, Vec<(PartitionId, T)>, Reply<Outcomes<R>>) + Copy + Send + 'static,
+    W: FnOnce(&Rc<Shard>, Vec<(PartitionId, T)>, Reply<Outcomes<R>>) + Clone + Send + 'static,
 {
     let (mut by_shard, mut outcomes) =
         (BTreeMap::<usize, (Vec<usize>, Vec<_>)>::new(), Vec::with_capacity(items.len()));
@@ -64,6 +66,7 @@ where
         outcomes.push(Err(routed.err().unwrap_or(ErrorCode::NotLeaderOrFollower.into())));
     }
     let call = |(shard, (places, items))| {
+        let work = work.clone();
         (places, context.shard.mesh.call(shard, move |shard, reply| work(shard, items, reply)))
     };
     let calls: Vec<_> = by_shard.into_iter().map(call).collect();
@@ -88,7 +91,7 @@ where
     T: Send + 'static,
     R: Send + 'static,
     F: Future<Output = Result<R, Refusal>>,
-    W: Fn(Rc<Shard>, PartitionId, T) -> F + Copy + Send + 'static,
+    W: Fn(Rc<Shard>, PartitionId, T) -> F + Clone + Send + 'static,
 {
     scatter(context, items, move |shard, items, reply| {
         let shard = shard.clone();
@@ -101,6 +104,37 @@ where
         };
         spawn(in_order).detach();
     })
+}
+
+/// What `work` gives on each shard.
+pub async fn on_every_shard<R, F, W>(context: &Context, work: W) -> Vec<R>
+where
+    R: Send + 'static,
+    F: Future<Output = R>,
+    W: FnOnce(Rc<Shard>) -> F + Clone + Send + 'static,
+{
+    let call = |index| {
+        let work = work.clone();
+        context.shard.mesh.call(index, move |shard, reply| {
+            let shard = shard.clone();
+            spawn(async move { reply.send(work(shard).await) }).detach();
+        })
+    };
+    join_all((0..context.shard.config.shards.len()).map(call)).await.into_iter().flatten().collect()
+}
+
+/// The brokers that the client can reach, fenced ones included.
+pub fn reachable_brokers<'a>(
+    context: &'a Context,
+    image: &'a Image,
+) -> impl Iterator<Item = (NodeId, &'a Broker, &'a Address)> {
+    image.brokers.iter().filter_map(|(node, broker)| Some((*node, broker, broker.listeners.get(&*context.listener)?)))
+}
+
+/// Any broker takes administration requests to the controller, so this one names itself if it can.
+pub fn named_controller(context: &Context, image: &Image) -> BrokerId {
+    let live = reachable_brokers(context, image).filter(|(_, broker, _)| !broker.fenced).map(|(node, ..)| node);
+    BrokerId(live.min_by_key(|node| *node != context.shard.config.node).map_or(-1, |node| node.0))
 }
 
 /// Collects the leaders that an answer points the client to.

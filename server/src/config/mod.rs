@@ -1,25 +1,33 @@
 //! A node's settings, under Kafka's names. `docs/configuration.md` lists them.
 
+mod groups;
 mod network;
 mod properties;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use ringwake_controller::Defaults;
+use ringwake_controller::settings::{Kind, MIN_ISR, Settings, TOPIC_SETTINGS, UNCLEAN_ELECTION};
 use ringwake_replica::LagLimits;
 use ringwake_wire::NodeId;
 
+pub use groups::GroupConfig;
 pub use network::{Endpoint, Network, PEER_PORT_OFFSET};
 use properties::invalid;
-pub use properties::{ConfigError, Properties};
+pub use properties::{ConfigError, Known, Properties, is_kafka_key};
 
 const MIB: usize = 1 << 20;
 const INT: usize = i32::MAX as usize;
+/// Smaller than a topic may ask for, so that tests can roll segments often.
+const SEGMENT_BYTES: Kind = Kind::Int(64 << 10, i32::MAX);
 const MAX_SHARDS: usize = 256;
 const MEMORY_PER_SHARD: usize = 192 * MIB;
 /// Keeps any batch within a frame between nodes.
 const MAX_REQUEST_BYTES: usize = 200 * MIB;
+
+const RACK_AWARE: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 
 /// What the defaults depend on.
 #[derive(Clone, Debug)]
@@ -42,7 +50,15 @@ pub struct Config {
     pub shards: Vec<Option<usize>>,
     pub memory_bytes: usize,
     pub journal_bytes: u64,
-    pub segment_bytes: u64,
+    /// The defaults for topics that the file gives, by their broker names.
+    pub topic_defaults: Settings,
+    pub retention_interval: Duration,
+    /// `None` if nothing is compacted.
+    pub compaction_interval: Option<Duration>,
+    /// For the keys of a pass of compaction, on all shards together.
+    pub compaction_key_bytes: usize,
+    pub follower_reads: bool,
+    pub groups: GroupConfig,
     pub scrub_interval: Duration,
 
     pub auto_create_topics: bool,
@@ -56,7 +72,6 @@ pub struct Config {
     pub heartbeat_interval: Duration,
     pub snapshot_interval: u64,
 
-    pub max_message_bytes: usize,
     pub max_request_bytes: usize,
     pub max_fetch_bytes: usize,
     pub max_connections: usize,
@@ -65,6 +80,7 @@ pub struct Config {
 
     /// Kafka settings that were given and have no effect.
     pub ignored: Vec<String>,
+    pub known: BTreeMap<&'static str, Known>,
 }
 
 impl Config {
@@ -78,45 +94,54 @@ impl Config {
         };
         let shards = shards(given, node, host)?;
         let rebalance_after =
-            Duration::from_secs(given.number("leader.imbalance.check.interval.seconds", 1..=INT as u64)?.unwrap_or(5));
+            Duration::from_secs(given.number_or("leader.imbalance.check.interval.seconds", 1..=INT as u64, 5)?);
         let session_timeout = given.millis("broker.session.timeout.ms", 2000)?;
+        let compaction_interval = given.millis("log.cleaner.backoff.ms", 15_000)?;
         let mut config = Self {
             node,
             network: Network::take(given, node, &host.name)?,
             rack: given.text("broker.rack"),
             data_directory: data_directory(given)?,
-            memory_bytes: given
-                .number("memory.bytes", MIB * shards.len()..=usize::MAX)?
-                .unwrap_or(MEMORY_PER_SHARD * shards.len()),
+            memory_bytes: given.number_or(
+                "memory.bytes",
+                MIB * shards.len()..=usize::MAX,
+                MEMORY_PER_SHARD * shards.len(),
+            )?,
             shards,
-            journal_bytes: given.number("journal.bytes", 256 << 10..=1 << 30)?.unwrap_or(64 << 20),
-            segment_bytes: given.number("log.segment.bytes", 64 << 10..=INT as u64)?.unwrap_or(1 << 30),
+            journal_bytes: given.number_or("journal.bytes", 256 << 10..=1 << 30, 64 << 20)?,
+            topic_defaults: topic_defaults(given)?,
+            retention_interval: given.millis("log.retention.check.interval.ms", 300_000)?,
+            compaction_interval: given.flag("log.cleaner.enable", true)?.then_some(compaction_interval),
+            compaction_key_bytes: given.number_or("log.cleaner.dedupe.buffer.size", 1024..=usize::MAX, 128 * MIB)?,
+            follower_reads: given.checked("replica.selector.class", Kind::Word(&[RACK_AWARE]))?.is_some(),
+            groups: GroupConfig::take(given)?,
             scrub_interval: given.millis("log.scrub.interval.ms", 24 * 3600 * 1000)?,
             auto_create_topics: given.flag("auto.create.topics.enable", true)?,
             delete_topics: given.flag("delete.topic.enable", true)?,
-            partitions: given.number("num.partitions", 1..=10_000)?.unwrap_or(1),
+            partitions: given.number_or("num.partitions", 1..=10_000, 1)?,
             replication_factor: given.number("default.replication.factor", 1..=i16::MAX as usize)?,
             defaults: Defaults {
-                min_isr: given.number("min.insync.replicas", 1..=INT)?,
-                unclean_election: given.flag("unclean.leader.election.enable", false)?,
+                min_isr: given.number(MIN_ISR, 1..=INT)?,
+                unclean_election: given.flag(UNCLEAN_ELECTION, false)?,
                 session_timeout,
             },
             lag_limits: LagLimits {
                 time: given.millis("replica.lag.time.max.ms", 10_000)?,
-                messages: given.number("replica.lag.max.messages", 1..=i64::MAX)?.unwrap_or(500),
+                messages: given.number_or("replica.lag.max.messages", 1..=i64::MAX, 500)?,
             },
             rebalance_after: given.flag("auto.leader.rebalance.enable", true)?.then_some(rebalance_after),
             heartbeat_interval: given.millis("broker.heartbeat.interval.ms", 250)?.min(session_timeout / 4),
-            snapshot_interval: given.number("metadata.log.max.records.between.snapshots", 4..=100_000)?.unwrap_or(256),
-            max_message_bytes: given.number("message.max.bytes", 0..=INT)?.unwrap_or(MIB + 12),
-            max_request_bytes: given.number("socket.request.max.bytes", 1024..=MAX_REQUEST_BYTES)?.unwrap_or(100 * MIB),
-            max_fetch_bytes: given.number("fetch.max.bytes", 1024..=INT)?.unwrap_or(55 * MIB),
+            snapshot_interval: given.number_or("metadata.log.max.records.between.snapshots", 4..=100_000, 256)?,
+            max_request_bytes: given.number_or("socket.request.max.bytes", 1024..=MAX_REQUEST_BYTES, 100 * MIB)?,
+            max_fetch_bytes: given.number_or("fetch.max.bytes", 1024..=INT, 55 * MIB)?,
             // The other half of the descriptors is for segments and peers.
-            max_connections: given.number("max.connections", 0..=INT)?.unwrap_or(INT).min(host.max_open_files / 2),
+            max_connections: given.number_or("max.connections", 0..=INT, INT)?.min(host.max_open_files / 2),
             max_idle: given.millis("connections.max.idle.ms", 600_000)?,
             producer_expiry: given.millis("producer.id.expiration.ms", 24 * 3600 * 1000)?,
             ignored: vec![],
+            known: BTreeMap::new(),
         };
+        config.known = properties.asked_for.clone();
         config.ignored = properties.ignored()?;
         Ok(config)
     }
@@ -125,6 +150,26 @@ impl Config {
     pub(crate) fn shard_memory(&self, twelfths: usize) -> usize {
         self.memory_bytes / self.shards.len() / 12 * twelfths
     }
+}
+
+fn topic_defaults(given: &mut Properties) -> Result<Settings, ConfigError> {
+    const MINUTE_MS: i64 = 60_000;
+    let mut defaults = Settings::new();
+    // Of several that say the same, the one in the smallest unit counts.
+    for (key, in_ms, unit_ms, least) in [
+        ("log.retention.hours", "log.retention.ms", 60 * MINUTE_MS, -1),
+        ("log.retention.minutes", "log.retention.ms", MINUTE_MS, -1),
+        ("log.roll.hours", "log.roll.ms", 60 * MINUTE_MS, 1),
+    ] {
+        let count = given.number(key, least..=i32::MAX)?;
+        defaults.extend(count.map(|count| (in_ms.into(), (i64::from(count) * unit_ms).max(-1).to_string())));
+    }
+    for setting in TOPIC_SETTINGS.iter().filter(|setting| ![MIN_ISR, UNCLEAN_ELECTION].contains(&setting.name)) {
+        let Some(key) = setting.broker_name else { continue };
+        let kind = if key == "log.segment.bytes" { SEGMENT_BYTES } else { setting.kind };
+        defaults.extend(given.checked(key, kind)?.map(|value| (key.into(), value)));
+    }
+    Ok(defaults)
 }
 
 fn data_directory(given: &mut Properties) -> Result<PathBuf, ConfigError> {
@@ -160,7 +205,6 @@ fn shards(given: &mut Properties, node: NodeId, host: &Host) -> Result<Vec<Optio
     } else {
         listed.iter().map(core).collect::<Result<_, _>>()?
     };
-    let count =
-        given.number("num.shards", 1..=MAX_SHARDS)?.unwrap_or(cores.len().min(host.usable_cores).min(MAX_SHARDS));
+    let count = given.number_or("num.shards", 1..=MAX_SHARDS, cores.len().min(host.usable_cores).min(MAX_SHARDS))?;
     Ok((0..count).map(|shard| (!unpinned).then(|| cores[(node.0 as usize * count + shard) % cores.len()])).collect())
 }

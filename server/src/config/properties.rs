@@ -1,12 +1,13 @@
 //! Settings as text: reading them, taking typed values out, and judging the keys that are left over.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
 use java_properties::PropertiesIter;
+use ringwake_controller::settings::{Kind, list_items};
 
 /// The name of every broker setting of Apache Kafka 4.4.
 const KAFKA_KEYS: &str = include_str!("kafka_keys.txt");
@@ -17,8 +18,6 @@ const MUST_BE_OBEYED: &[(&str, &[&str])] = &[
     ("authorizer.class.name", &[]),
     ("config.providers", &[]),
     ("create.topic.policy.class.name", &[]),
-    ("log.cleanup.policy", &["delete"]),
-    ("log.message.timestamp.type", &["CreateTime"]),
     ("max.connections.per.ip", &["2147483647"]),
     ("max.connections.per.ip.overrides", &[]),
     ("principal.builder.class", &[]),
@@ -30,6 +29,10 @@ const MUST_BE_OBEYED: &[(&str, &[&str])] = &[
 #[error("{0}")]
 pub struct ConfigError(pub(super) String);
 
+pub fn is_kafka_key(key: &str) -> bool {
+    KAFKA_KEYS.lines().any(|known| known == key)
+}
+
 pub(super) fn invalid(key: &str, cause: impl Display) -> ConfigError {
     ConfigError(format!("{key}: {cause}"))
 }
@@ -37,7 +40,15 @@ pub(super) fn invalid(key: &str, cause: impl Display) -> ConfigError {
 #[derive(Clone, Debug, Default)]
 pub struct Properties {
     values: BTreeMap<String, String>,
-    asked_for: BTreeSet<&'static str>,
+    pub(super) asked_for: BTreeMap<&'static str, Known>,
+}
+
+/// A setting that is read at start-up, for those who ask what it is.
+#[derive(Clone, Debug)]
+pub struct Known {
+    pub kind: Kind,
+    pub given: Option<String>,
+    pub default: Option<String>,
 }
 
 impl Properties {
@@ -57,37 +68,66 @@ impl Properties {
 
     /// An empty value counts as none, as in Kafka.
     pub(super) fn text(&mut self, key: &'static str) -> Option<String> {
-        self.asked_for.insert(key);
-        self.values.remove(key).filter(|value| !value.is_empty())
+        self.take(key, Kind::Word(&[]))
+    }
+
+    pub(super) fn take(&mut self, key: &'static str, kind: Kind) -> Option<String> {
+        let given = self.values.remove(key).filter(|value| !value.is_empty());
+        self.asked_for.insert(key, Known { kind, given: given.clone(), default: None });
+        given
+    }
+
+    /// The given value, or else the default, which is noted.
+    pub(super) fn or<T: Display>(&mut self, key: &'static str, given: Option<T>, default: T) -> T {
+        self.asked_for.entry(key).and_modify(|known| known.default = Some(default.to_string()));
+        given.unwrap_or(default)
     }
 
     pub(super) fn list(&mut self, key: &'static str) -> Vec<String> {
-        let text = self.text(key).unwrap_or_default();
-        text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect()
+        list_items(&self.take(key, Kind::List(&[])).unwrap_or_default()).map(String::from).collect()
+    }
+
+    /// A value of this kind, in its usual spelling.
+    pub(super) fn checked(&mut self, key: &'static str, kind: Kind) -> Result<Option<String>, ConfigError> {
+        self.take(key, kind).map(|text| kind.check(&text).map_err(|cause| invalid(key, cause))).transpose()
+    }
+
+    pub(super) fn checked_or(&mut self, key: &'static str, kind: Kind, default: &str) -> Result<String, ConfigError> {
+        self.checked(key, kind).map(|given| self.or(key, given, default.into()))
+    }
+
+    pub(super) fn number_or<T>(
+        &mut self,
+        key: &'static str,
+        range: RangeInclusive<T>,
+        default: T,
+    ) -> Result<T, ConfigError>
+    where
+        T: FromStr + PartialOrd + Display + Copy + TryInto<i32>,
+    {
+        self.number(key, range).map(|given| self.or(key, given, default))
     }
 
     pub(super) fn number<T>(&mut self, key: &'static str, range: RangeInclusive<T>) -> Result<Option<T>, ConfigError>
     where
-        T: FromStr + PartialOrd + Display,
+        T: FromStr + PartialOrd + Display + Copy + TryInto<i32>,
     {
+        let kind = if (*range.end()).try_into().is_ok() { Kind::Int(0, i32::MAX) } else { Kind::Long(0) };
         let parse = |text: String| {
             let refusal =
                 || invalid(key, format!("{text:?} is not a whole number from {} to {}", range.start(), range.end()));
             text.parse().ok().filter(|number| range.contains(number)).ok_or_else(refusal)
         };
-        self.text(key).map(parse).transpose()
+        self.take(key, kind).map(parse).transpose()
     }
 
     pub(super) fn millis(&mut self, key: &'static str, default: u64) -> Result<Duration, ConfigError> {
         const CENTURY_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
-        Ok(Duration::from_millis(self.number(key, 1..=i64::MAX as u64)?.unwrap_or(default).min(CENTURY_MS)))
+        Ok(Duration::from_millis(self.number_or(key, 1..=i64::MAX as u64, default)?.min(CENTURY_MS)))
     }
 
     pub(super) fn flag(&mut self, key: &'static str, default: bool) -> Result<bool, ConfigError> {
-        let parse = |text: String| {
-            text.to_lowercase().parse().map_err(|_| invalid(key, format!("{text:?} is not true or false")))
-        };
-        self.text(key).map_or(Ok(default), parse)
+        Ok(self.checked_or(key, Kind::Flag, &default.to_string())? == "true")
     }
 
     /// The Kafka settings that nobody took and that are safe to ignore. Any other key is an error.
@@ -100,8 +140,8 @@ impl Properties {
                 let cause =
                     "Ringwake does not support this, and ignoring it would weaken security or stored data; remove it";
                 return Err(invalid(key, cause));
-            } else if !key.starts_with("listener.name.") && !KAFKA_KEYS.lines().any(|known| known == key) {
-                let known = self.asked_for.iter().copied().chain(KAFKA_KEYS.lines());
+            } else if !key.starts_with("listener.name.") && !is_kafka_key(key) {
+                let known = self.asked_for.keys().copied().chain(KAFKA_KEYS.lines());
                 let nearest = known.map(|known| (strsim::damerau_levenshtein(known, key), known)).min();
                 let hint =
                     nearest.filter(|(edits, _)| *edits <= 3).map(|(_, known)| format!("; did you mean {known}?"));

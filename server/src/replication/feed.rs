@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use ringwake_controller::{Image, peer};
 use ringwake_log::{Log, ReadError};
-use ringwake_replica::Leader;
+use ringwake_replica::{Bounds, Leader};
 use ringwake_runtime::net::Socket;
 use ringwake_runtime::sync::{Budget, Charge, Event, race};
 use ringwake_runtime::{now, sleep, spawn, timeout};
@@ -44,12 +44,15 @@ pub struct Feed {
 /// One follower of one partition in one epoch, whose log has been found to be a prefix of the leader's.
 pub struct Subscription {
     feed: Weak<Feed>,
-    follower: NodeId,
+    pub follower: NodeId,
     partition: Weak<Partition>,
     epoch: Epoch,
     log: Rc<Log>,
     next: Cell<Offset>,
-    flushed: Cell<Offset>,
+    pub flushed: Cell<Offset>,
+    /// The follower's durable ones.
+    pub bounds: Cell<Bounds>,
+    sent_bounds: Cell<Bounds>,
     sent_high_watermark: Cell<Offset>,
     /// It is in the feed's queue, or its read from disk will put it there.
     queued: Cell<bool>,
@@ -119,6 +122,12 @@ impl Subscription {
                 {
                     return;
                 }
+                if read.as_ref().is_err_and(|error| *error == ReadError::Expired)
+                    && let Some(subscription) = subscription.upgrade()
+                    && let Some(feed) = subscription.feed()
+                {
+                    return feed.start_afresh(&log, subscription.epoch);
+                }
                 let read = read.ok().zip(Some(slot));
                 if read.is_none() {
                     sleep(READ_RETRY_PAUSE).await;
@@ -181,6 +190,17 @@ impl Feed {
         self.work.notify();
     }
 
+    /// The follower asks again once it has done so.
+    fn start_afresh(&self, log: &Log, epoch: Epoch) {
+        let (first, mut history) = (log.first_stored(), Box::new(log.history().clone()));
+        history.truncate(first);
+        self.tell(FromLeader {
+            partition: log.partition(),
+            epoch,
+            news: News::Afresh { first, history, bounds: log.bounds() },
+        });
+    }
+
     fn gather(&self) -> (Vec<FromLeader>, Vec<Entry>) {
         let (mut messages, mut all_entries, mut bytes) = (self.untold.take(), vec![], 0);
         while bytes < FRAME_BYTES
@@ -191,7 +211,14 @@ impl Feed {
             let high_watermark = subscription.log.high_watermark();
             subscription.sent_high_watermark.set(high_watermark);
             let news = News::Records { high_watermark, batches: protocol::describe(&entries) };
-            messages.push(FromLeader { partition: subscription.log.partition(), epoch: subscription.epoch, news });
+            let message =
+                |news| FromLeader { partition: subscription.log.partition(), epoch: subscription.epoch, news };
+            messages.push(message(news));
+            // A follower takes a start only as far as it holds records, so it is told again as it comes nearer.
+            let bounds =
+                Bounds { start: subscription.log.start().min(subscription.next.get()), ..subscription.log.bounds() };
+            messages
+                .extend((subscription.sent_bounds.replace(bounds) != bounds).then(|| message(News::Bounds(bounds))));
             bytes += entries.iter().map(|entry| entry.batch.size()).sum::<usize>();
             all_entries.extend(entries);
         }
@@ -205,13 +232,16 @@ impl Feed {
     fn take(self: &Rc<Self>, shard: &Shard, message: FromFollower) {
         match message {
             FromFollower::Follow(follow) => self.subscribe(shard, follow),
-            FromFollower::Flushed { partition, epoch, flushed } => {
+            FromFollower::Flushed { partition, epoch, flushed, bounds } => {
                 let Some(partition) = shard.partition(partition) else { return };
                 shard.lead(&partition, |leading| {
                     let mut subscriptions =
                         leading.subscriptions.iter().filter(|subscription| subscription.epoch == epoch);
                     if let Some(subscription) = subscriptions.find(|subscription| self.is_source_of(subscription)) {
                         subscription.flushed.set(flushed.min(subscription.next.get()));
+                        if subscription.bounds.replace(bounds) != bounds {
+                            partition.progress.notify();
+                        }
                         subscription.report(&mut leading.rules, &shard.image());
                     }
                 });
@@ -233,10 +263,8 @@ impl Feed {
     }
 
     fn subscribe(self: &Rc<Self>, shard: &Shard, follow: Follow) {
-        let Follow { partition: id, epoch, end, flushed } = follow;
-        let leads_in_epoch =
-            |partition: &Rc<Partition>| partition.leading().is_some_and(|leading| leading.rules.epoch() == epoch);
-        let Some(partition) = shard.partition(id).filter(leads_in_epoch) else {
+        let Follow { partition: id, epoch, end, flushed, bounds } = follow;
+        let Some(partition) = shard.partition(id).filter(|partition| partition.leads_in(epoch)) else {
             self.early.borrow_mut().insert(id, follow);
             return;
         };
@@ -251,6 +279,8 @@ impl Feed {
             leading.subscriptions.retain(|subscription| subscription.follower != self.follower);
             if let Some(leader_end) = divergence {
                 return self.tell(FromLeader { partition: id, epoch, news: News::Diverged(leader_end) });
+            } else if log.bounds().outruns(log.first_stored(), &bounds, end.offset) {
+                return self.start_afresh(log, epoch);
             }
             let subscription = Rc::new(Subscription {
                 feed: Rc::downgrade(self),
@@ -260,6 +290,8 @@ impl Feed {
                 log: log.clone(),
                 next: end.offset.into(),
                 flushed: flushed.into(),
+                bounds: bounds.into(),
+                sent_bounds: Cell::default(),
                 sent_high_watermark: Cell::default(),
                 queued: Cell::new(false),
                 read: Cell::new(None),
@@ -269,5 +301,6 @@ impl Feed {
             leading.subscriptions.push(subscription);
         });
         shard.stir(&partition);
+        partition.progress.notify();
     }
 }

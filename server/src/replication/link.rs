@@ -41,6 +41,7 @@ pub struct Link {
     partitions: RefCell<BTreeSet<PartitionId>>,
     owed: RefCell<BTreeMap<PartitionId, Owed>>,
     work: Event,
+    heard_at: Cell<Instant>,
     task: Cell<Option<Task>>,
 }
 
@@ -56,7 +57,7 @@ impl Link {
     pub fn to(shard: &Rc<Shard>, key: LinkKey) -> Rc<Self> {
         let open = || {
             let (partitions, owed, work, task) = Default::default();
-            let link = Rc::new(Self { key, partitions, owed, work, task });
+            let link = Rc::new(Self { key, partitions, owed, work, heard_at: now().into(), task });
             link.task.set(Some(spawn(link.clone().keep_connected(shard.clone()))));
             link
         };
@@ -77,6 +78,11 @@ impl Link {
             shard.links.borrow_mut().remove(&self.key);
             self.task.take();
         }
+    }
+
+    /// When the leader last sent anything.
+    pub fn heard_at(&self) -> Instant {
+        self.heard_at.get()
     }
 
     pub fn report_flushed(&self, id: PartitionId) {
@@ -112,12 +118,13 @@ impl Link {
                 return Some(FromFollower::Unfollow(id));
             }
             let partition = shard.partition(id)?;
-            let (epoch, flushed) = (partition.epoch_on(self)?, partition.log.durable_end());
+            let (epoch, log) = (partition.epoch_on(self)?, &partition.log);
+            let (flushed, bounds) = (log.durable_end(), log.durable_bounds());
             Some(match owed {
                 Owed::Follow => {
-                    FromFollower::Follow(Follow { partition: id, epoch, end: partition.log.log_end(), flushed })
+                    FromFollower::Follow(Follow { partition: id, epoch, end: log.log_end(), flushed, bounds })
                 }
-                _ => FromFollower::Flushed { partition: id, epoch, flushed },
+                _ => FromFollower::Flushed { partition: id, epoch, flushed, bounds },
             })
         };
         loop {
@@ -131,6 +138,7 @@ impl Link {
         let (mut frames, mut window) = (super::frame_reader(shard), Window::default());
         loop {
             let mut frame = super::receive(socket, &mut frames, heard_at).await?;
+            self.heard_at.set(now());
             for message in peer::decode::<Vec<FromLeader>>(&mut frame.bytes)? {
                 self.take(shard, message, &mut frame, &mut window)?;
             }
@@ -154,7 +162,11 @@ impl Link {
         match (message.news, partition) {
             (News::Diverged(leader_end), Some(partition)) => shard.cut_diverged(partition, leader_end),
             (News::Hole { end, epochs }, Some(partition)) => shard.skip_hole(partition, end, epochs),
-            (News::Diverged(_) | News::Hole { .. }, None) => {}
+            (News::Bounds(bounds), Some(partition)) => shard.follow_bounds(&partition, &bounds),
+            (News::Afresh { first, history, bounds }, Some(partition)) => {
+                shard.start_afresh(partition, first, *history, bounds)
+            }
+            (News::Diverged(_) | News::Hole { .. } | News::Bounds(_) | News::Afresh { .. }, None) => {}
             (News::Records { batches, .. }, None) => {
                 batches.iter().try_for_each(|batch| batch.take_from(frame).map(drop))?
             }
@@ -171,7 +183,10 @@ impl Link {
                     bytes += entry.batch.size();
                     log.append(entry);
                 }
-                log.raise_high_watermark(high_watermark);
+                if high_watermark.min(log.end()) > log.high_watermark() {
+                    log.raise_high_watermark(high_watermark);
+                    partition.wake_waiters();
+                }
                 shard.metrics.appended_bytes.add(bytes);
                 window.bytes += bytes;
                 window.runs.extend((bytes > 0).then(|| (log.clone(), log.end(), bytes)));

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use ringwake_controller::peer;
-use ringwake_replica::EpochStart;
+use ringwake_replica::{Bounds, EpochStart, History};
 use ringwake_runtime::buffer::Counter;
 use ringwake_wire::batch::{Batch, Entry};
 use ringwake_wire::codec::malformed;
@@ -42,12 +42,13 @@ pub struct Follow {
     pub epoch: Epoch,
     pub end: LogEnd,
     pub flushed: Offset,
+    pub bounds: Bounds,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum FromFollower {
     Follow(Follow),
-    Flushed { partition: PartitionId, epoch: Epoch, flushed: Offset },
+    Flushed { partition: PartitionId, epoch: Epoch, flushed: Offset, bounds: Bounds },
     Unfollow(PartitionId),
 }
 
@@ -66,6 +67,10 @@ pub enum News {
     Diverged(LogEnd),
     /// No replica can read the records from the follower's end up to here, which are of these epochs.
     Hole { end: Offset, epochs: Vec<EpochStart> },
+    /// The leader's own, each time they change.
+    Bounds(Bounds),
+    /// The follower must drop its log and go on from `first`, before which lies this history.
+    Afresh { first: Offset, history: Box<History>, bounds: Bounds },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -37,7 +37,9 @@ pub fn repair(shard: &Rc<Shard>, partition: Rc<Partition>) {
     let repair = async move {
         while !partition.log.damaged().is_empty() && shard.partition(partition.id).is_some() {
             let (mut mended_any, mut beyond_repair) = (false, vec![]);
-            for range in partition.log.damaged() {
+            // Damage below the start is let go of instead.
+            partition.log.raise_start(partition.log.start());
+            for range in partition.log.damaged().into_iter().filter(|range| range.end > partition.log.start()) {
                 let epoch = partition.leading().map(|leading| leading.rules.epoch());
                 match search_peers(&shard, &partition, &range).await {
                     Search::Mended => mended_any = true,
@@ -70,7 +72,7 @@ fn give_up_uncommitted(shard: &Shard, partition: &Partition, epoch: Option<Epoch
     let is_uncommitted = needs_copies && from >= partition.log.high_watermark();
     shard.lead(partition, |leading| {
         if is_uncommitted && epoch == Some(leading.rules.epoch()) {
-            partition.hopeless_from.set(Some((leading.rules.epoch(), from)));
+            partition.planned_cut.set(Some((leading.rules.epoch(), from)));
             leading.rules.hand_over(shard.config.node);
         }
     });
@@ -125,7 +127,8 @@ pub async fn serve(shard: &Shard, socket: &Socket, id: PartitionId, mut range: R
                 entries.extend(read);
             }
             Err(ReadError::Damaged(damaged)) if entries.is_empty() => range.start = damaged.end,
-            Err(ReadError::Damaged(_)) => break,
+            Err(ReadError::Expired) if entries.is_empty() => range.start = log.first_stored(),
+            Err(ReadError::Damaged(_) | ReadError::Expired) => break,
             Err(error) => return Err(io::Error::other(error)),
         }
     }

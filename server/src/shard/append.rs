@@ -22,8 +22,15 @@ pub enum Acks {
     All,
 }
 
-/// The offset of each batch's first record.
-pub type Appended = Vec<Result<Offset, Refusal>>;
+#[derive(Clone, Copy)]
+pub struct Receipt {
+    /// Of the batch's first record.
+    pub offset: Offset,
+    pub append_time: Option<i64>,
+    pub log_start: Offset,
+}
+
+pub type Appended = Vec<Result<Receipt, Refusal>>;
 
 /// Sent when the last batch has its outcome.
 struct Outcomes(RefCell<Appended>, Option<Reply<Appended>>);
@@ -38,7 +45,7 @@ impl Drop for Outcomes {
 struct Ticket(Rc<Outcomes>, usize);
 
 impl Ticket {
-    fn set(self, outcome: Result<Offset, Refusal>) {
+    fn set(self, outcome: Result<Receipt, Refusal>) {
         self.0.0.borrow_mut()[self.1] = outcome;
     }
 }
@@ -51,7 +58,7 @@ pub(super) struct Append {
 }
 
 pub(super) struct Waiter {
-    offset: Offset,
+    receipt: Receipt,
     pub end: Offset,
     pub needs_commit: bool,
     pub deadline: Instant,
@@ -60,7 +67,7 @@ pub(super) struct Waiter {
 
 impl Waiter {
     pub fn succeed(self) {
-        self.ticket.set(Ok(self.offset));
+        self.ticket.set(Ok(self.receipt));
     }
 
     pub fn fail(self, refusal: Refusal) {
@@ -117,19 +124,17 @@ impl Shard {
         Append { batch, acks, mut deadline, ticket }: Append,
     ) {
         let (log, span) = (&partition.log, i64::from(batch.span()));
-        let (offset, needs_commit) = match self.check(partition, leading, &batch, acks) {
+        let mut receipt = Receipt { offset: log.end(), append_time: batch.append_time(), log_start: log.start() };
+        let needs_commit = match self.check(partition, leading, &batch, acks) {
             Err(refusal) => return ticket.set(Err(refusal)),
             // A retry is answered as its first try would have been with acks=all.
-            Ok(Admission::Duplicate(offset)) => (offset, true),
+            Ok(Admission::Duplicate { offset, max_timestamp }) => {
+                (receipt.offset, receipt.append_time) = (offset, receipt.append_time.and(Some(max_timestamp)));
+                true
+            }
             Ok(Admission::Append) => {
-                let (offset, size) = (log.end(), batch.size());
-                log.append(Entry { offset, epoch: leading.rules.epoch(), batch });
-                self.metrics.appended_bytes.add(size);
-                leading.subscriptions.iter().for_each(|subscription| subscription.wake());
-                if leading.rules.has_min_isr() {
-                    leading.uncommitted.push_back((offset + span, self.budgets.uncommitted.charge(size)));
-                }
-                (offset, acks == Acks::All)
+                self.write(partition, leading, batch);
+                acks == Acks::All
             }
         };
         let slowed = !needs_commit && leading.rules.has_min_isr() && self.budgets.uncommitted.available() == 0;
@@ -137,7 +142,18 @@ impl Shard {
             deadline = deadline.min(now() + SLOWDOWN);
         }
         let queue = if needs_commit || slowed { &mut leading.awaiting_commit } else { &mut leading.awaiting_flush };
-        Waiter { offset, end: offset + span, needs_commit, deadline, ticket }.enqueue(queue);
+        Waiter { receipt, end: receipt.offset + span, needs_commit, deadline, ticket }.enqueue(queue);
+    }
+
+    /// Appends a batch that needs no further checks.
+    pub fn write(&self, partition: &Partition, leading: &mut Leading, batch: Batch) {
+        let (log, size) = (&partition.log, batch.size());
+        log.append(Entry { offset: log.end(), epoch: leading.rules.epoch(), batch });
+        self.metrics.appended_bytes.add(size);
+        leading.wake_followers();
+        if leading.rules.has_min_isr() {
+            leading.uncommitted.push_back((log.end(), self.budgets.uncommitted.charge(size)));
+        }
     }
 
     fn check(&self, partition: &Partition, leading: &Leading, batch: &Batch, acks: Acks) -> Result<Admission, Refusal> {

@@ -10,8 +10,8 @@ use ringwake_runtime::sync::Charge;
 use ringwake_wire::{ErrorCode, NodeId, Offset, Refusal};
 
 use super::append::Waiter;
-use super::read::Watcher;
 use super::{Partition, Shard};
+use crate::groups::Coordination;
 use crate::replication::{Feed, Subscription};
 
 /// A handover waits this long at most for the followers to catch up, and holds appends back for [`HANDOVER_HOLD`].
@@ -25,7 +25,8 @@ pub struct Leading {
     pub(super) awaiting_flush: VecDeque<Waiter>,
     pub(super) awaiting_commit: VecDeque<Waiter>,
     pub(super) uncommitted: VecDeque<(Offset, Charge)>,
-    pub(super) watchers: Vec<Rc<Watcher>>,
+    /// In the topic of the groups.
+    pub coordination: Option<Coordination>,
     /// Since when the preferred replica has been in sync and not the leader.
     preferred_ready_at: Option<Instant>,
     /// Appends are held back so that the successor misses none, whatever their acks.
@@ -34,8 +35,8 @@ pub struct Leading {
 }
 
 impl Leading {
-    pub fn new(rules: Leader) -> Self {
-        let (subscriptions, awaiting_flush, awaiting_commit, uncommitted, watchers) = Default::default();
+    pub fn new(rules: Leader, coordination: Option<Coordination>) -> Self {
+        let (subscriptions, awaiting_flush, awaiting_commit, uncommitted) = Default::default();
         let (preferred_ready_at, handover, is_restless) = Default::default();
         Self {
             rules,
@@ -43,11 +44,15 @@ impl Leading {
             awaiting_flush,
             awaiting_commit,
             uncommitted,
-            watchers,
+            coordination,
             preferred_ready_at,
             handover,
             is_restless,
         }
+    }
+
+    pub fn wake_followers(&self) {
+        self.subscriptions.iter().for_each(|subscription| subscription.wake());
     }
 
     pub(super) fn reassign(&mut self, partition: &Partition, assignment: Assignment) {
@@ -103,12 +108,6 @@ impl Leading {
     }
 }
 
-impl Drop for Leading {
-    fn drop(&mut self) {
-        self.watchers.iter().for_each(|watcher| watcher.wake());
-    }
-}
-
 impl Shard {
     /// Changes a leader's state, and then does all that follows from the change. `None` if it does not lead.
     pub fn lead<T>(&self, partition: &Partition, change: impl FnOnce(&mut Leading) -> T) -> Option<T> {
@@ -118,7 +117,10 @@ impl Shard {
         let (committed, flushed) = (leading.rules.high_watermark(), log.durable_end());
         if committed > log.high_watermark() {
             log.raise_high_watermark(committed);
-            leading.watchers.drain(..).for_each(|watcher| watcher.wake());
+            partition.wake_waiters();
+            if self.config.follower_reads {
+                leading.wake_followers();
+            }
             leading.uncommitted.drain(..leading.uncommitted.partition_point(|(end, _)| *end <= committed));
         }
         Waiter::take_reached(&mut leading.awaiting_commit, committed).for_each(Waiter::succeed);

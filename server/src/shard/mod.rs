@@ -2,6 +2,7 @@
 //! Other threads reach it only by sending it closures.
 
 mod append;
+mod cleanup;
 mod leading;
 mod partition;
 mod read;
@@ -22,14 +23,15 @@ use ringwake_log::{JournalFile, Log, Notice, StorageError, Store};
 use ringwake_runtime::mesh::{self, Mesh, Seat};
 use ringwake_runtime::sync::{Budget, Event, OnDrop, race};
 use ringwake_runtime::{now, sleep, spawn};
-use ringwake_wire::{BrokerEpoch, LogEnd, PartitionId, ProducerId};
+use ringwake_wire::{BrokerEpoch, LogEnd, PartitionId, ProducerId, TopicId};
 use uuid::Uuid;
 
-pub use append::{Acks, Appended};
+pub use append::{Acks, Appended, Receipt};
 pub use leading::Leading;
 pub use partition::{Following, Partition, Role};
-pub use read::{Read, ReadOutcome, Watcher};
+pub use read::{Read, ReadOutcome, Reader, Watcher};
 
+use crate::policy::Policy;
 use crate::replication::{self, Feed, Link, LinkKey};
 use crate::{Config, ShardMetrics};
 
@@ -57,6 +59,9 @@ pub struct Budgets {
     pub receive_chunks: Rc<Budget>,
     /// What followers have yet to flush. Past it, every producer waits for them.
     pub uncommitted: Rc<Budget>,
+    pub fetch_sessions: Rc<Budget>,
+    /// Members and committed offsets.
+    pub groups: Rc<Budget>,
 }
 
 impl Budgets {
@@ -88,6 +93,8 @@ pub struct Shard {
     pub feeds: RefCell<Vec<Weak<Feed>>>,
     store: Rc<Store>,
     image: RefCell<Arc<Image>>,
+    /// Those that have been asked for since the image last changed.
+    policies: RefCell<BTreeMap<TopicId, Rc<Policy>>>,
     /// Until then the controller will not have fenced this broker for silence.
     lease: Cell<Instant>,
     partitions: RefCell<BTreeMap<PartitionId, Rc<Partition>>>,
@@ -101,6 +108,8 @@ pub struct Shard {
     restless: RefCell<BTreeSet<PartitionId>>,
     proposing: RefCell<BTreeSet<PartitionId>>,
     upkeep_needed: Event,
+    /// Followed partitions whose leaders have compacted further.
+    to_compact: RefCell<BTreeSet<PartitionId>>,
     /// Notified when the image, the phase or a partition's role changes.
     changed: Event,
     phase: Cell<Phase>,
@@ -124,12 +133,15 @@ impl Shard {
                 responses: budget(2),
                 receive_chunks: budget(1),
                 uncommitted: budget(1),
+                fetch_sessions: budget(1),
+                groups: Budget::new(config.groups.memory_bytes / config.shards.len()),
             },
             producer_ids: RefCell::default(),
             links: RefCell::default(),
             feeds: RefCell::default(),
             store: Store::start(&partitions, journal, config.shard_memory(4), metrics.copied_bytes.clone()),
             image: RefCell::default(),
+            policies: RefCell::default(),
             lease: Cell::new(now()),
             partitions: RefCell::default(),
             found: RefCell::default(),
@@ -138,6 +150,7 @@ impl Shard {
             restless: RefCell::default(),
             proposing: RefCell::default(),
             upkeep_needed: Event::default(),
+            to_compact: RefCell::default(),
             changed: Event::default(),
             phase: Cell::new(Phase::Serving),
             failure_report: Cell::new(None),
@@ -174,6 +187,20 @@ impl Shard {
         self.image.borrow().clone()
     }
 
+    pub fn policy(&self, topic: TopicId) -> Option<Rc<Policy>> {
+        let mut policies = self.policies.borrow_mut();
+        if let Some(policy) = policies.get(&topic) {
+            return Some(policy.clone());
+        }
+        let image = self.image.borrow();
+        let policy = Policy::new(&image, &self.config, &image.topics.get(&topic)?.settings);
+        Some(policies.entry(topic).or_insert(policy.into()).clone())
+    }
+
+    pub fn is_short_of_space(&self) -> bool {
+        self.store.is_short_of_space()
+    }
+
     /// Waits until the shard's image is at least of this version.
     pub async fn catch_up_to(&self, version: u64) {
         self.changed.wait_until(|| self.image.borrow().version >= version).await;
@@ -208,7 +235,7 @@ impl Shard {
         self.changed.notify();
     }
 
-    fn all_partitions(&self) -> Vec<Rc<Partition>> {
+    pub fn all_partitions(&self) -> Vec<Rc<Partition>> {
         self.partitions.borrow().values().cloned().collect()
     }
 
@@ -234,7 +261,7 @@ impl Shard {
         self.give_up_roles();
         let (shard, partitions) = (self.clone(), self.all_partitions());
         let close = async move {
-            shard.changed.wait_until(|| partitions.iter().all(|partition| !partition.truncating.get())).await;
+            shard.changed.wait_until(|| partitions.iter().all(|partition| !partition.reshaping.get())).await;
             let settle = async {
                 join_all(partitions.iter().map(|partition| partition.log.settle())).await;
                 reply.send(partitions.iter().map(|partition| (partition.id, partition.log.log_end())).collect());

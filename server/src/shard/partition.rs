@@ -5,10 +5,12 @@ use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
+use ringwake_controller::Topic;
 use ringwake_log::Log;
+use ringwake_runtime::sync::Event;
 use ringwake_wire::{Epoch, Offset, PartitionId, ProducerId};
 
-use super::Leading;
+use super::{Leading, Watcher};
 use crate::replication::Link;
 
 pub struct Partition {
@@ -18,12 +20,17 @@ pub struct Partition {
     pub log: Rc<Log>,
     pub role: RefCell<Role>,
     /// It has no role while its log's end is being moved.
-    pub truncating: Cell<bool>,
+    pub reshaping: Cell<bool>,
     pub repairing: Cell<bool>,
     /// The damaged ranges that every peer has been asked for in vain.
     pub beyond_repair: RefCell<Vec<Range<Offset>>>,
     /// Where this leader's log is to be cut, if the epoch after the given one is its own too.
-    pub hopeless_from: Cell<Option<(Epoch, Offset)>>,
+    pub planned_cut: Cell<Option<(Epoch, Offset)>>,
+    /// How far its leader was last known to have compacted.
+    pub leader_compacted: Cell<Offset>,
+    pub(super) watchers: RefCell<Vec<Rc<Watcher>>>,
+    /// Notified when the high watermark, the role, the ISR or a replica's durable bounds change.
+    pub progress: Event,
 }
 
 pub enum Role {
@@ -38,6 +45,33 @@ pub struct Following {
 }
 
 impl Partition {
+    pub(super) fn new(topic: &Topic, log: Rc<Log>) -> Self {
+        Self {
+            id: log.partition(),
+            topic_name: topic.name.clone(),
+            inherited_producers_below: topic.inherited_producers_below,
+            log,
+            role: RefCell::new(Role::Idle),
+            reshaping: Cell::default(),
+            repairing: Cell::default(),
+            beyond_repair: RefCell::default(),
+            planned_cut: Cell::default(),
+            leader_compacted: Cell::default(),
+            watchers: RefCell::default(),
+            progress: Event::default(),
+        }
+    }
+
+    /// Wakes the fetches and whatever else waits on the partition.
+    pub fn wake_waiters(&self) {
+        self.watchers.borrow_mut().drain(..).for_each(|watcher| watcher.wake());
+        self.progress.notify();
+    }
+
+    pub fn leads_in(&self, epoch: Epoch) -> bool {
+        self.leading().is_some_and(|leading| leading.rules.epoch() == epoch)
+    }
+
     pub fn leading(&self) -> Option<RefMut<'_, Leading>> {
         let leading = RefMut::filter_map(self.role.borrow_mut(), |role| match role {
             Role::Leader(leading) => Some(&mut **leading),

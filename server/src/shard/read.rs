@@ -1,15 +1,17 @@
-//! What consumers may ask of an owner shard. Only the leader answers, and only with what is committed.
+//! What consumers may ask of an owner shard. They get only what is committed, and from the leader
+//! unless reading from followers is turned on.
 
 use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Instant;
 
+use kafka_protocol::protocol::StrBytes;
 use ringwake_log::ReadError;
 use ringwake_runtime::now;
 use ringwake_wire::batch::Entry;
-use ringwake_wire::{Epoch, ErrorCode, Offset, PartitionId, Refusal};
+use ringwake_wire::{Epoch, ErrorCode, NodeId, Offset, PartitionId, Refusal};
 
-use super::{Partition, Reply, Shard};
+use super::{Leading, Partition, Reply, Role, Shard};
 
 #[derive(Clone, Copy)]
 pub struct Read {
@@ -19,8 +21,15 @@ pub struct Read {
     pub max_bytes: usize,
 }
 
+/// A client that can be sent to a follower, with its rack, which may be empty.
+pub type Reader = Option<StrBytes>;
+
 pub struct ReadOutcome {
     pub high_watermark: Offset,
+    pub log_start: Offset,
+    pub preferred_replica: Option<NodeId>,
+    /// This is a follower, which does not yet know that the offset is committed.
+    pub is_ahead: bool,
     pub entries: Vec<Entry>,
 }
 
@@ -42,7 +51,8 @@ impl Partition {
     pub fn refuse_read(&self, error: &ReadError) -> Refusal {
         // Once no peer has a good copy, asking again will not help, and clients must be told.
         let code = match error {
-            ReadError::Changed => ErrorCode::NotLeaderOrFollower,
+            ReadError::Expired if self.leading().is_some() => ErrorCode::OffsetOutOfRange,
+            ReadError::Changed | ReadError::Expired => ErrorCode::NotLeaderOrFollower,
             ReadError::Damaged(range) if self.is_beyond_repair(range) => ErrorCode::CorruptMessage,
             ReadError::Damaged(_) | ReadError::Unavailable(_) => ErrorCode::KafkaStorageError,
         };
@@ -53,14 +63,41 @@ impl Partition {
 impl Shard {
     /// The partition, if this broker leads it in the epoch that the client expects.
     pub async fn leader_of(&self, id: PartitionId, expected: Epoch) -> Result<Rc<Partition>, Refusal> {
+        self.replica_of(id, expected, false).await
+    }
+
+    async fn replica_of(&self, id: PartitionId, expected: Epoch, may_follow: bool) -> Result<Rc<Partition>, Refusal> {
         self.changed.wait_until(|| !self.opening.borrow().contains(&id) || self.store.is_short_of_space()).await;
         let current = self.image.borrow().partition(id).map(|(_, state)| state.epoch).filter(|_| expected.0 >= 0);
         match self.partition(id) {
             _ if current.is_some_and(|current| expected < current) => Err(ErrorCode::FencedLeaderEpoch.into()),
             _ if current.is_some_and(|current| expected > current) => Err(ErrorCode::UnknownLeaderEpoch.into()),
             Some(partition) if partition.leading().is_some_and(|leading| self.is_in_touch(&leading)) => Ok(partition),
+            Some(partition) if may_follow && self.follows_closely(&partition) => Ok(partition),
             _ => Err(ErrorCode::NotLeaderOrFollower.into()),
         }
+    }
+
+    /// A follower that is out of sync or cut off would keep its consumers waiting for ever.
+    fn follows_closely(&self, partition: &Partition) -> bool {
+        let in_sync =
+            self.image.borrow().partition(partition.id).is_some_and(|(_, state)| state.isr.contains(&self.config.node));
+        in_sync
+            && matches!(&*partition.role.borrow(), Role::Follower(following) if now() < following.link.heard_at() + self.session_timeout())
+    }
+
+    /// The in-sync follower in the client's rack that is furthest along, if it holds the offset and the leader is in
+    /// another rack.
+    fn nearer_replica(&self, leading: &Leading, rack: &str, offset: Offset) -> Option<NodeId> {
+        (!rack.is_empty() && self.config.rack.as_deref() != Some(rack)).then_some(())?;
+        let image = self.image.borrow();
+        let candidates = leading.subscriptions.iter().filter(|subscription| {
+            leading.rules.assignment().isr.contains(&subscription.follower)
+                && image.brokers[&subscription.follower].rack.as_deref() == Some(rack)
+                && (subscription.bounds.get().start..=subscription.flushed.get()).contains(&offset)
+                && subscription.feed().is_some()
+        });
+        candidates.max_by_key(|subscription| subscription.flushed.get()).map(|subscription| subscription.follower)
     }
 
     /// Reads up to `max_bytes` in all, but always a first batch.
@@ -68,10 +105,13 @@ impl Shard {
         self: Rc<Self>,
         reads: Vec<(PartitionId, Read)>,
         mut max_bytes: usize,
+        reader: Reader,
     ) -> Vec<Result<ReadOutcome, Refusal>> {
+        let reader = reader.filter(|_| self.config.follower_reads);
         let (mut outcomes, mut any) = (Vec::with_capacity(reads.len()), false);
         for (id, read) in reads {
-            let outcome = self.read_one(id, Read { max_bytes: read.max_bytes.min(max_bytes), ..read }, any).await;
+            let outcome =
+                self.read_one(id, Read { max_bytes: read.max_bytes.min(max_bytes), ..read }, any, &reader).await;
             let bytes = outcome.iter().flat_map(|outcome| &outcome.entries).map(|entry| entry.batch.size()).sum();
             (max_bytes, any) = (max_bytes.saturating_sub(bytes), any || bytes > 0);
             outcomes.push(outcome);
@@ -79,32 +119,47 @@ impl Shard {
         outcomes
     }
 
-    async fn read_one(&self, id: PartitionId, read: Read, must_fit: bool) -> Result<ReadOutcome, Refusal> {
-        let partition = self.leader_of(id, read.epoch).await?;
-        let (log, high_watermark) = (&partition.log, partition.log.high_watermark());
-        if read.offset.0 < 0 || read.offset > log.end() {
-            return Err(ErrorCode::OffsetOutOfRange.into());
-        } else if must_fit && read.max_bytes == 0 {
-            return Ok(ReadOutcome { high_watermark, entries: vec![] });
+    async fn read_one(
+        &self,
+        id: PartitionId,
+        read: Read,
+        must_fit: bool,
+        reader: &Reader,
+    ) -> Result<ReadOutcome, Refusal> {
+        let partition = self.replica_of(id, read.epoch, reader.is_some()).await?;
+        let (log, leads) = (&partition.log, partition.leading().is_some());
+        let (high_watermark, log_start) = (log.high_watermark(), log.start());
+        // Only the leader may say that an offset is out of range, since the client then jumps.
+        if read.offset < log_start || (leads && read.offset > log.end()) {
+            return Err(partition.refuse_read(&ReadError::Expired).kind().into());
         }
-        let mut entries = log
-            .read(read.offset..high_watermark, read.max_bytes)
-            .await
-            .map_err(|error| partition.refuse_read(&error))?;
-        entries.retain(|entry| !must_fit || entry.batch.size() <= read.max_bytes);
-        Ok(ReadOutcome { high_watermark, entries })
+        let nearer = |rack: &StrBytes| self.nearer_replica(&*partition.leading()?, rack, read.offset);
+        let (preferred_replica, is_ahead) = (reader.as_ref().and_then(nearer), !leads && read.offset > high_watermark);
+        let mut entries = vec![];
+        if preferred_replica.is_none() && (read.max_bytes > 0 || !must_fit) {
+            let reading = log.read(read.offset..high_watermark, read.max_bytes);
+            entries = reading.await.map_err(|error| partition.refuse_read(&error))?;
+            // Of the batches that compaction has emptied, a client needs only the last, to move on.
+            let last = entries.last().map(|entry| entry.offset);
+            entries.retain(|entry| {
+                (!must_fit || entry.batch.size() <= read.max_bytes)
+                    && (entry.batch.record_count() > 0 || Some(entry.offset) == last)
+            });
+        }
+        Ok(ReadOutcome { high_watermark, log_start, preferred_replica, is_ahead, entries })
     }
 
-    /// Drops `watcher`'s reply when any high watermark has passed the one seen, or a leadership ends.
+    /// Drops `watcher`'s reply when any high watermark has passed the one seen, or a role ends.
     pub fn watch(&self, seen: Vec<(PartitionId, Offset)>, watcher: Watcher) {
         let (watcher, now) = (Rc::new(watcher), now());
         for (id, high_watermark) in seen {
             let partition = self.partition(id).filter(|partition| partition.log.high_watermark() == high_watermark);
-            let Some(mut leading) = partition.as_ref().and_then(|partition| partition.leading()) else {
+            let Some(partition) = partition.filter(|partition| !matches!(*partition.role.borrow(), Role::Idle)) else {
                 return watcher.wake();
             };
-            leading.watchers.retain(|other| other.connection != watcher.connection && now < other.deadline);
-            leading.watchers.push(watcher.clone());
+            let watchers = &mut *partition.watchers.borrow_mut();
+            watchers.retain(|other| other.connection != watcher.connection && now < other.deadline);
+            watchers.push(watcher.clone());
         }
     }
 }

@@ -1,17 +1,17 @@
 //! Makes the shard's partitions what the controller's image says they are.
 
-use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Instant;
 
 use ringwake_controller::{Image, Topic};
 use ringwake_log::{Log, StoredLog};
-use ringwake_replica::{Assignment, EpochStart, Leader, truncation_point};
+use ringwake_replica::{Assignment, Bounds, EpochStart, History, Leader, truncation_point};
 use ringwake_runtime::{now, spawn};
 use ringwake_wire::{LogEnd, Offset, PartitionId};
 
 use super::{Following, Leading, Partition, Phase, Role, Shard};
+use crate::groups::Coordination;
 use crate::replication::{self, Link, LinkKey};
 
 impl Shard {
@@ -26,11 +26,13 @@ impl Shard {
         if before.version == image.version {
             return;
         }
+        self.policies.take();
         for (id, log) in self.found.take() {
             self.take_log(id, log);
         }
+        let same_defaults = image.defaults == before.defaults && Arc::ptr_eq(&image.settings, &before.settings);
         let unchanged = |topic: &&Arc<Topic>| {
-            image.defaults == before.defaults && before.topics.get(&topic.id).is_some_and(|old| Arc::ptr_eq(topic, old))
+            same_defaults && before.topics.get(&topic.id).is_some_and(|old| Arc::ptr_eq(topic, old))
         };
         let changed = image.topics.values().filter(|topic| !unchanged(topic));
         let deleted = before.topics.values().filter(|topic| !image.topics.contains_key(&topic.id));
@@ -45,20 +47,7 @@ impl Shard {
             tracing::info!("removing partition {} of the deleted topic {}", id.index, id.topic.0.simple());
             return spawn(async move { log.delete().await }).detach();
         };
-        let (topic_name, inherited_producers_below) = (topic.name.clone(), topic.inherited_producers_below);
-        let (role, (truncating, repairing, beyond_repair, hopeless_from)) =
-            (RefCell::new(Role::Idle), Default::default());
-        let partition = Rc::new(Partition {
-            id,
-            topic_name,
-            inherited_producers_below,
-            log,
-            role,
-            truncating,
-            repairing,
-            beyond_repair,
-            hopeless_from,
-        });
+        let partition = Rc::new(Partition::new(topic, log));
         self.partitions.borrow_mut().insert(id, partition.clone());
         replication::repair(self, partition);
     }
@@ -74,8 +63,8 @@ impl Shard {
         let image = self.image();
         match (self.partition(id), image.partition(id).filter(|(_, state)| self.owns(&image, state))) {
             (Some(partition), Some((topic, state))) => {
-                partition.log.set_segment_bytes(topic.settings.segment_bytes.unwrap_or(self.config.segment_bytes));
-                if !partition.truncating.get() {
+                partition.log.set_segment_bytes(self.policy(topic.id).expect("it is in the image").segment_bytes);
+                if !partition.reshaping.get() {
                     self.assume_role(&partition, &image, topic, state);
                 }
             }
@@ -112,24 +101,26 @@ impl Shard {
         match state.leader {
             None => self.set_role(partition, Role::Idle),
             Some(leader) if leader == me => {
-                if let Some((before, cut)) = partition.hopeless_from.get()
+                if let Some((before, cut)) = partition.planned_cut.get()
                     && epoch.0 == before.0 + 1
                     && cut >= log.high_watermark()
                 {
-                    partition.hopeless_from.set(None);
+                    partition.planned_cut.set(None);
                     return self.truncate(partition.clone(), cut, "that are damaged and were never committed");
                 }
                 let (replicas, isr, min_isr) = (state.replicas.clone(), state.isr.clone(), image.min_isr(topic, state));
                 let assignment = Assignment { replicas, isr, min_isr, version: state.version };
-                if partition.leading().is_none_or(|leading| leading.rules.epoch() != epoch) {
+                if !partition.leads_in(epoch) {
                     let rules = Leader::new(me, epoch, assignment.clone(), log.end(), log.high_watermark(), now());
-                    self.set_role(partition, Role::Leader(Leading::new(rules).into()));
+                    let coordination = Coordination::start(self, partition, epoch);
+                    self.set_role(partition, Role::Leader(Leading::new(rules, coordination).into()));
                 }
                 self.lead(partition, |leading| {
                     leading.reassign(partition, assignment);
                     leading.rules.set_flushed(log.durable_end());
                 });
                 self.stir(partition);
+                partition.progress.notify();
             }
             Some(_) if matches!(&*partition.role.borrow(), Role::Follower(following) if following.epoch == epoch) => {}
             Some(leader) => {
@@ -142,11 +133,13 @@ impl Shard {
         }
     }
 
-    /// Producers and consumers that wait on a leader are answered as it is dropped.
+    /// Producers that wait on a leader are answered as it is dropped.
     pub(super) fn set_role(&self, partition: &Partition, role: Role) {
         if let Role::Follower(following) = partition.role.replace(role) {
             following.link.unfollow(self, partition.id);
         }
+        partition.leader_compacted.take();
+        partition.wake_waiters();
     }
 
     /// The leader has said where the last epoch that both logs may share ends.
@@ -179,14 +172,27 @@ impl Shard {
         self.reshape(partition, async move |log| log.skip_damaged(end, &epochs).await);
     }
 
+    pub fn start_afresh(self: &Rc<Self>, partition: Rc<Partition>, first: Offset, history: History, bounds: Bounds) {
+        if partition.log.first_stored() < partition.log.end() {
+            tracing::info!(
+                event = "fresh_start",
+                "{partition}: too far behind the leader; starting afresh at offset {first}"
+            );
+        }
+        self.reshape(partition, async move |log| {
+            log.start_afresh(first, &history).await;
+            log.adopt_bounds(&bounds);
+        });
+    }
+
     /// Moves the log's end, during which the partition has no role.
     fn reshape(self: &Rc<Self>, partition: Rc<Partition>, change: impl AsyncFnOnce(&Rc<Log>) + 'static) {
-        partition.truncating.set(true);
+        partition.reshaping.set(true);
         self.set_role(&partition, Role::Idle);
         let shard = self.clone();
         let reshape = async move {
             change(&partition.log).await;
-            partition.truncating.set(false);
+            partition.reshaping.set(false);
             shard.reconcile(partition.id);
             shard.changed.notify();
         };
@@ -198,5 +204,6 @@ impl Shard {
             return following.link.report_flushed(partition.id);
         }
         self.lead(partition, |leading| leading.rules.set_flushed(partition.log.durable_end()));
+        partition.progress.notify();
     }
 }

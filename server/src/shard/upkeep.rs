@@ -18,12 +18,14 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
 const SCRUB_BYTES_PER_SECOND: f64 = (16 << 20) as f64;
 
 impl Shard {
-    pub(super) fn start_upkeep(self: &Rc<Self>) -> [Task; 4] {
+    pub(super) fn start_upkeep(self: &Rc<Self>) -> [Task; 6] {
         [
             spawn(self.clone().keep_time()),
             spawn(self.clone().send_proposals()),
             spawn(self.clone().expire_producers()),
             spawn(self.clone().scrub()),
+            spawn(self.clone().enforce_retention()),
+            spawn(self.clone().keep_compacting()),
         ]
     }
 

@@ -25,7 +25,7 @@ pub struct Registration {
 }
 
 /// `first`, and what follows from it for the partitions.
-fn with_consequences(
+pub(super) fn with_consequences(
     image: &Image,
     first: Vec<Record>,
     adjust: impl FnMut(PartitionId, &mut crate::Partition),
@@ -44,9 +44,9 @@ pub fn register(image: &Image, registration: &Registration) -> Vec<Record> {
     let clean_stop = registration.clean_stop.as_ref().filter(|(epoch, _)| previous.is_some_and(|p| p.epoch == *epoch));
     let broker = Broker { epoch: BrokerEpoch(image.version + 1), fenced: false, ..broker.clone() };
     with_consequences(image, vec![Record::Broker(*node, broker)], |id, partition| {
+        let was_there = partition.created_in <= registration.holds_all_up_to;
         let Some(standing) = partition.eligible.get_mut(node) else { return };
         let altered = clean_stop.map(|(_, altered)| altered.contains(&id));
-        let was_there = image.topics[&id.topic].created_in <= registration.holds_all_up_to;
         let is_gone = new_disk || altered == Some(true) || (was_there && !logs.contains_key(&id));
         *standing = match (logs.get(&id).copied().unwrap_or(LogEnd::EMPTY), *standing) {
             (_, Standing::Trusted) if altered == Some(false) && !is_gone => Standing::Trusted,

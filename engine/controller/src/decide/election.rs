@@ -1,6 +1,7 @@
 //! Who is in sync, who stays eligible, and who leads.
 
-use ringwake_wire::{Epoch, NodeId, PartitionId};
+use ringwake_wire::{Epoch, ErrorCode, NodeId, PartitionId, Refusal};
+use serde::{Deserialize, Serialize};
 
 use crate::{Image, Partition, Record, Standing, Topic};
 
@@ -17,6 +18,16 @@ pub fn settle_all(image: &Image, mut adjust: impl FnMut(PartitionId, &mut Partit
 
 /// Takes fenced brokers, and those that do not `stay`, out of the ISR, and elects a leader if there is none.
 pub fn settle(image: &Image, topic: &Topic, partition: &mut Partition, stays: impl Fn(NodeId) -> bool) {
+    settle_with(image, topic, partition, stays, image.allows_unclean_election(topic));
+}
+
+fn settle_with(
+    image: &Image,
+    topic: &Topic,
+    partition: &mut Partition,
+    stays: impl Fn(NodeId) -> bool,
+    unclean_allowed: bool,
+) {
     let min_isr = image.min_isr(topic, partition);
     for dropped in partition.isr.extract_if(.., |node| !image.is_live(*node) || !stays(*node)) {
         partition.eligible.insert(dropped, Standing::Trusted);
@@ -24,7 +35,7 @@ pub fn settle(image: &Image, topic: &Topic, partition: &mut Partition, stays: im
     if partition.leader.is_none_or(|leader| !partition.isr.contains(&leader)) {
         let in_sync = partition.replicas.iter().copied().find(|node| partition.isr.contains(node));
         let clean = in_sync.or_else(|| safe_candidate(image, partition, min_isr));
-        let unclean_allowed = topic.settings.unclean_election.unwrap_or(image.defaults.unclean_election);
+
         let leader = clean.or_else(|| best_live(image, partition).filter(|_| unclean_allowed));
         if partition.leader != leader {
             start_epoch(partition, leader);
@@ -38,6 +49,29 @@ pub fn settle(image: &Image, topic: &Topic, partition: &mut Partition, stays: im
     // At its minimum the ISR commits again, and whoever is outside falls behind.
     let committing = partition.isr.len() >= min_isr;
     partition.eligible.retain(|node, _| !committing && !partition.isr.contains(node));
+}
+
+/// An election that an operator asks for.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Election {
+    Preferred,
+    Unclean,
+}
+
+pub fn elect(image: &Image, election: Election, id: PartitionId) -> Result<Record, Refusal> {
+    let (topic, before) = image.partition(id).ok_or(ErrorCode::UnknownTopicOrPartition)?;
+    let (mut after, preferred) = (Partition { version: before.version + 1, ..before.clone() }, before.replicas[0]);
+    match election {
+        Election::Preferred if before.leader == Some(preferred) => Err(ErrorCode::ElectionNotNeeded)?,
+        Election::Preferred if !before.isr.contains(&preferred) => {
+            Err(Refusal::new(ErrorCode::PreferredLeaderNotAvailable, format!("broker {preferred} is not in sync")))?
+        }
+        Election::Preferred => start_epoch(&mut after, Some(preferred)),
+        Election::Unclean if before.leader.is_some() => Err(ErrorCode::ElectionNotNeeded)?,
+        Election::Unclean => settle_with(image, topic, &mut after, |_| true, true),
+    }
+    let nobody = || Refusal::new(ErrorCode::EligibleLeadersNotAvailable, "every replica is down");
+    after.leader.map(|_| Record::Partition(id, after)).ok_or_else(nobody)
 }
 
 pub fn start_epoch(partition: &mut Partition, leader: Option<NodeId>) {

@@ -4,8 +4,11 @@ mod brokers;
 mod election;
 mod isr;
 mod placement;
+mod settings;
 mod topics;
 
 pub use brokers::{Registration, register, set_defaults, set_fenced};
+pub use election::{Election, elect};
 pub use isr::change_isrs;
-pub use topics::{Layout, NewTopic, check_topic_name, create_topics, delete_topic};
+pub use settings::{Alteration, Edit, alter_settings, edited};
+pub use topics::{Growth, Layout, NewTopic, check_topic_name, create_topics, delete_topic, grow_topics};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ringwake_wire::NodeId;
 
-use crate::Image;
+use crate::{Image, Topic};
 
 #[derive(Default)]
 struct Load {
@@ -40,8 +40,9 @@ impl<'a> Placer<'a> {
         Self { image, cluster, topic: BTreeMap::new() }
     }
 
-    pub fn start_topic(&mut self) {
+    pub fn start_topic(&mut self, topic: &Topic) {
         self.topic = self.image.brokers.keys().map(|node| (*node, Load::default())).collect();
+        topic.partitions.iter().for_each(|partition| Load::count(&mut self.topic, &partition.replicas));
     }
 
     /// Chooses a partition's replicas. A fenced broker is used only when there are too few others.

@@ -1,4 +1,4 @@
-//! Creating and deleting topics.
+//! Creating, growing and deleting topics.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::election::settle;
 use super::placement::Placer;
-use crate::{Image, Partition, Record, Topic, TopicSettings};
+use crate::settings::Settings;
+use crate::{Image, Partition, Record, Topic};
 
 const MAX_NAME_LENGTH: usize = 249;
 const MAX_PARTITIONS_PER_REQUEST: usize = 10_000;
@@ -21,13 +22,24 @@ pub struct NewTopic {
     pub id: TopicId,
     pub name: String,
     pub layout: Layout,
-    pub settings: TopicSettings,
+    pub settings: Settings,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Layout {
     Counted { partitions: usize, replication_factor: Option<usize> },
     Assigned(Vec<Vec<NodeId>>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Growth {
+    /// Drawn by the broker, so that a repeated request is known for what it is.
+    pub token: u64,
+    pub name: String,
+    /// How many partitions it is to have.
+    pub count: i32,
+    /// The replicas of the new ones.
+    pub assigned: Option<Vec<Vec<NodeId>>>,
 }
 
 pub fn check_topic_name(name: &str) -> Result<(), Refusal> {
@@ -49,17 +61,18 @@ pub fn create_topics(
     expected: &BTreeSet<NodeId>,
     requested: &[NewTopic],
 ) -> (Vec<Record>, Vec<Result<Arc<Topic>, Refusal>>) {
-    let existing: usize = image.topics.values().map(|topic| topic.partitions.len()).sum();
-    let mut creation = Creation {
-        image,
-        placer: Placer::new(image),
-        cluster: image.brokers.keys().chain(expected).copied().collect(),
-        names: image.topic_ids.keys().map(|name| (collision_key(name), name.clone())).collect(),
-        room: MAX_PARTITIONS.saturating_sub(existing).min(MAX_PARTITIONS_PER_REQUEST),
-    };
+    let mut creation = Creation::new(image, expected);
     let outcomes: Vec<_> = requested.iter().map(|new| creation.create(new)).collect();
     let created = outcomes.iter().flatten().filter(|topic| !image.topics.contains_key(&topic.id));
     (created.cloned().map(Record::Topic).collect(), outcomes)
+}
+
+/// No topic may be named twice.
+pub fn grow_topics(image: &Image, requested: &[Growth]) -> (Vec<Record>, Vec<Result<(), Refusal>>) {
+    let (mut creation, mut records) = (Creation::new(image, &BTreeSet::new()), vec![]);
+    let outcomes = requested.iter().map(|growth| creation.grow(growth).map(|grown| records.extend(grown)));
+    let outcomes = outcomes.collect();
+    (records, outcomes)
 }
 
 pub fn delete_topic(image: &Image, name: Option<&str>, id: TopicId) -> Result<(TopicId, String), Refusal> {
@@ -83,28 +96,69 @@ struct Creation<'a> {
     room: usize,
 }
 
-impl Creation<'_> {
+impl<'a> Creation<'a> {
+    fn new(image: &'a Image, expected: &BTreeSet<NodeId>) -> Self {
+        let existing: usize = image.topics.values().map(|topic| topic.partitions.len()).sum();
+        Self {
+            image,
+            placer: Placer::new(image),
+            cluster: image.brokers.keys().chain(expected).copied().collect(),
+            names: image.topic_ids.keys().map(|name| (collision_key(name), name.clone())).collect(),
+            room: MAX_PARTITIONS.saturating_sub(existing).min(MAX_PARTITIONS_PER_REQUEST),
+        }
+    }
+
     fn create(&mut self, new: &NewTopic) -> Result<Arc<Topic>, Refusal> {
         if let Some(topic) = self.image.topics.get(&new.id) {
             return Ok(topic.clone());
         }
         self.check_name(&new.name)?;
-        let (count, replication_factor) = self.check_layout(&new.layout)?;
+
         let mut topic = Topic {
             id: new.id,
             name: new.name.clone(),
             settings: new.settings.clone(),
-            created_in: self.image.version + 1,
+            last_growth: 0,
             inherited_producers_below: self.image.producer_id_at_last_deletion,
-            partitions: Vec::with_capacity(count),
+            partitions: vec![],
         };
-        self.placer.start_topic();
+        self.add_partitions(&mut topic, &new.layout)?;
+        self.names.insert(collision_key(&new.name), new.name.clone());
+        Ok(Arc::new(topic))
+    }
+
+    fn grow(&mut self, growth: &Growth) -> Result<Option<Record>, Refusal> {
+        let topic = self.image.topic_named(&growth.name).ok_or(ErrorCode::UnknownTopicOrPartition)?;
+        let (has, factor) = (topic.partitions.len(), topic.partitions[0].replicas.len());
+        let partitions = (growth.count.max(0) as usize).saturating_sub(has);
+        let layout = match &growth.assigned {
+            _ if topic.last_growth == growth.token => return Ok(None),
+            _ if partitions == 0 => {
+                let reason = format!("the topic has {has} partitions, and can only be given more");
+                return Err(Refusal::new(ErrorCode::InvalidPartitions, reason));
+            }
+            Some(assigned) if assigned.len() != partitions || assigned[0].len() != factor => {
+                let reason =
+                    format!("the assignment must name {factor} brokers for each of {partitions} new partitions");
+                return Err(Refusal::new(ErrorCode::InvalidReplicaAssignment, reason));
+            }
+            Some(assigned) => Layout::Assigned(assigned.clone()),
+            None => Layout::Counted { partitions, replication_factor: Some(factor) },
+        };
+        let mut grown = Topic { last_growth: growth.token, ..Topic::clone(topic) };
+        self.add_partitions(&mut grown, &layout).map(|()| Some(Record::Topic(grown.into())))
+    }
+
+    fn add_partitions(&mut self, topic: &mut Topic, layout: &Layout) -> Result<(), Refusal> {
+        let (count, replication_factor) = self.check_layout(layout)?;
+        self.placer.start_topic(topic);
         for index in 0..count {
-            let replicas = match &new.layout {
+            let replicas = match layout {
                 Layout::Counted { .. } => self.placer.choose(replication_factor),
                 Layout::Assigned(assigned) => assigned[index].clone(),
             };
             let mut partition = Partition {
+                created_in: self.image.version + 1,
                 slots: self.placer.assign(&replicas),
                 leader: None,
                 epoch: Epoch::NONE,
@@ -114,12 +168,11 @@ impl Creation<'_> {
                 eligible: BTreeMap::new(),
                 last_unclean_epoch: Epoch::NONE,
             };
-            settle(self.image, &topic, &mut partition, |_| true);
+            settle(self.image, topic, &mut partition, |_| true);
             topic.partitions.push(partition);
         }
         self.room -= count;
-        self.names.insert(collision_key(&new.name), new.name.clone());
-        Ok(Arc::new(topic))
+        Ok(())
     }
 
     fn check_name(&self, name: &str) -> Result<(), Refusal> {

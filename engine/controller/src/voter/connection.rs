@@ -87,6 +87,10 @@ impl Voter {
             Request::ChangeIsrs(request) => answer(active.change_isrs(request).await),
             Request::CreateTopics(request) => answer(active.create_topics(request).await),
             Request::DeleteTopics(request) => answer(active.delete_topics(request).await),
+            Request::GrowTopics(request) => answer(active.grow_topics(request).await),
+            Request::AlterSettings(request) => answer(active.alter_settings(request).await),
+            Request::ElectLeaders(request) => answer(active.elect_leaders(request).await),
+            Request::DescribeQuorum(_) => answer(active.describe_quorum(&self.config).await),
             Request::AllocateProducerIds(_) => answer(active.allocate_producer_ids().await),
             Request::JoinQuorum(request) => answer(active.join_quorum(request).await),
         }

@@ -12,7 +12,7 @@ use futures_util::FutureExt;
 use super::disk::{DiskImage, Inode};
 use super::{Machine, elapsed, sleep_to, world};
 use crate::buffer::BLOCK;
-use crate::fs::OpenMode;
+use crate::fs::{OpenMode, Space};
 use crate::platform::{self, Pending};
 
 const TYPICAL_LATENCY_US: u64 = 300;
@@ -37,6 +37,10 @@ pub struct Drive {
 }
 
 impl Drive {
+    pub fn space(&self) -> Space {
+        Space { total_bytes: self.capacity.unwrap_or(u64::MAX), usable_bytes: self.free_bytes() }
+    }
+
     fn free_bytes(&self) -> u64 {
         let used = || self.disk.files().iter().map(|(_, bytes)| bytes.len() as u64).sum();
         self.capacity.map_or(u64::MAX, |capacity| capacity.saturating_sub(used()))

@@ -22,7 +22,7 @@ pub use disk::DiskImage;
 pub use fs::WriteFault;
 
 use crate::executor::{self, Group, TaskId};
-use crate::fs::OpenMode;
+use crate::fs::{OpenMode, Space};
 use crate::net::Address;
 use crate::platform::{self, NameChange, Pending, Platform, ThreadMain};
 
@@ -280,6 +280,10 @@ impl Platform for Simulated {
 
     fn list(&self, directory: PathBuf) -> Pending<Vec<String>> {
         fs::operate(move |drive| drive.disk.list(&directory))
+    }
+
+    fn space(&self, _: PathBuf) -> Pending<Space> {
+        fs::operate(|drive| Ok(drive.space()))
     }
 
     fn sync_directory(&self, directory: PathBuf) -> Pending<()> {

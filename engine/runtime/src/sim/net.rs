@@ -181,6 +181,10 @@ impl Socket {
 }
 
 impl platform::Socket for Socket {
+    fn peer_host(&self) -> io::Result<String> {
+        Ok(world(|world| world.network.ends[&self.0].remote).state(|state| state.host.clone()))
+    }
+
     fn receive(&self, mut buffer: BytesMut, limit: usize) -> Pending<BytesMut> {
         let (id, activity) = (self.0, self.activity());
         async move {

@@ -18,7 +18,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::executor;
-use crate::fs::OpenMode;
+use crate::fs::{OpenMode, Space};
 use crate::net::Address;
 use crate::platform::{self, NameChange, Pending, Platform, ThreadMain};
 
@@ -124,6 +124,13 @@ impl Platform for Linux {
     fn list(&self, directory: PathBuf) -> Pending<Vec<String>> {
         unblock(move || {
             std::fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name().display().to_string())).collect()
+        })
+    }
+
+    fn space(&self, directory: PathBuf) -> Pending<Space> {
+        unblock(move || {
+            let found = rustix::fs::statvfs(directory)?;
+            Ok(Space { total_bytes: found.f_blocks * found.f_frsize, usable_bytes: found.f_bavail * found.f_frsize })
         })
     }
 

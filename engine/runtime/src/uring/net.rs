@@ -89,6 +89,11 @@ impl platform::Listener for Tcp {
 }
 
 impl platform::Socket for Tcp {
+    fn peer_host(&self) -> io::Result<String> {
+        let address = self.0.peer_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported)?;
+        Ok(address.ip().to_canonical().to_string())
+    }
+
     fn receive(&self, mut buffer: BytesMut, limit: usize) -> Pending<BytesMut> {
         let room = &mut buffer.spare_capacity_mut()[..limit];
         let entry = opcode::Recv::new(self.fd(), room.as_mut_ptr().cast(), room.len() as u32).build();

@@ -32,6 +32,8 @@ class Member(kafka.ConsumerRebalanceListener):  # type: ignore[misc]
         self.arrived: SimpleQueue[tuple[int, int]] = SimpleQueue()
         self.open = True
         consumer.subscribe([topic], listener=self)
+        # If the topic's metadata arrives during the first rebalance, the library can stay without partitions.
+        eventually(True, lambda: bool(consumer.partitions_for_topic(topic)))
         self.thread = ThreadPoolExecutor(1)
         self.thread.submit(self.start_polling).result()
 

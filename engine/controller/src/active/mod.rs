@@ -1,6 +1,9 @@
 //! The active controller: the quorum's leader, for one term. It takes one decision at a time, each on the image that
 //! all earlier ones made.
 
+mod administration;
+mod report;
+
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -12,17 +15,16 @@ use openraft::{ChangeMembers, ReadPolicy};
 use ringwake_runtime::net::Address;
 use ringwake_runtime::sync::{Budget, Event};
 use ringwake_runtime::{now, random_u128, sleep, spawn, timeout};
-use ringwake_wire::{BrokerEpoch, NodeId, ProducerId, TopicId};
+use ringwake_wire::{BrokerEpoch, NodeId, ProducerId};
 use uuid::Uuid;
 
 use crate::client::{Probe, probe};
 use crate::decide::{self, Registration};
-use crate::protocol::{
-    ChangeIsrs, CreateTopics, Decided, DeleteTopics, Fitness, Heartbeat, JoinQuorum, Registered, Update,
-};
+use crate::protocol::{ChangeIsrs, Fitness, Heartbeat, JoinQuorum, Registered, Update};
 use crate::raft::{Applied, Proposal, Raft, VoterId, metrics};
 use crate::sessions::Sessions;
-use crate::{Defaults, Image, Record, Topic};
+use crate::{Defaults, Image, Record};
+use report::report;
 
 const TICK: Duration = Duration::from_millis(100);
 /// A tick this late means that the controller itself stood still.
@@ -206,26 +208,6 @@ impl Active {
         self.decide(|image| (decide::change_isrs(image, request.leader, &request.proposals), ())).await
     }
 
-    pub async fn create_topics(&self, request: &CreateTopics) -> Option<Decided<Arc<Topic>>> {
-        let membership = metrics(&self.raft).membership_config;
-        let expected = membership.nodes().filter(|(_, voter)| voter.is_broker).map(|(id, _)| id.node).collect();
-        let deciding = self.decide(|image| {
-            let (records, outcomes) = decide::create_topics(image, &expected, &request.topics);
-            (if request.validate_only { vec![] } else { records }, outcomes)
-        });
-        Some(Decided { outcomes: deciding.await?, version: self.applied.image().version })
-    }
-
-    pub async fn delete_topics(&self, request: &DeleteTopics) -> Option<Decided<(TopicId, String)>> {
-        let deciding = self.decide(|image| {
-            let outcomes: Vec<_> =
-                request.0.iter().map(|(name, id)| decide::delete_topic(image, name.as_deref(), *id)).collect();
-            let ids: BTreeSet<_> = outcomes.iter().flatten().map(|(id, _)| *id).collect();
-            (ids.into_iter().map(Record::TopicDeleted).collect(), outcomes)
-        });
-        Some(Decided { outcomes: deciding.await?, version: self.applied.image().version })
-    }
-
     pub async fn allocate_producer_ids(&self) -> Option<Range<ProducerId>> {
         let deciding = self.decide(|image| {
             let block = image.next_producer_id..ProducerId(image.next_producer_id.0 + PRODUCER_ID_BLOCK);
@@ -260,38 +242,4 @@ impl Active {
 
 async fn is_there(address: &Address, id: VoterId) -> bool {
     matches!(probe(address).await, Probe::Answered(status) if status.voter.as_ref().is_some_and(|voter| voter.id == id))
-}
-
-/// Logs a committed decision.
-fn report(before: &Image, records: &[Record]) {
-    const LISTED_PARTITIONS: usize = 20;
-    let mut listed = 0;
-    for record in records {
-        match record {
-            Record::Broker(node, broker) if broker.fenced => tracing::info!("broker {node} is fenced"),
-            Record::Broker(node, _) => tracing::info!("broker {node} is in service"),
-            Record::Topic(topic) => {
-                tracing::info!("created topic {} with {} partitions", topic.name, topic.partitions.len())
-            }
-            Record::TopicDeleted(id) => tracing::info!("deleted topic {}", before.topics[id].name),
-            Record::Partition(id, after) => {
-                let (topic, was) = before.partition(*id).expect("decided on this image");
-                let (name, index, epoch, isr) = (&topic.name, id.index, after.epoch, &after.isr);
-                match after.leader {
-                    Some(leader) if after.last_unclean_epoch != was.last_unclean_epoch => tracing::warn!(
-                        event = "unclean_election",
-                        "{name}-{index}: {leader} leads by unclean election, and committed records may be lost"
-                    ),
-                    _ if epoch == was.epoch || listed == LISTED_PARTITIONS => continue,
-                    Some(leader) => tracing::info!(
-                        event = "election",
-                        "{name}-{index}: {leader} leads in epoch {epoch}, ISR {isr:?}"
-                    ),
-                    None => tracing::warn!("{name}-{index}: offline until one of {:?} can lead", after.eligible.keys()),
-                }
-                listed = LISTED_PARTITIONS.min(listed + 1);
-            }
-            Record::Founded(_) | Record::Defaults(_) | Record::NextProducerId(_) => {}
-        }
-    }
 }

@@ -7,7 +7,7 @@ use ringwake_controller::protocol::AllocateProducerIds;
 use ringwake_runtime::timeout;
 use ringwake_wire::ErrorCode;
 
-use super::{Api, CONTROLLER_TIMEOUT, Context};
+use crate::api::{Api, CONTROLLER_TIMEOUT, Context};
 
 impl Api for InitProducerIdRequest {
     const SERVED: RangeInclusive<i16> = 0..=5;

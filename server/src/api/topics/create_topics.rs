@@ -6,18 +6,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
-use kafka_protocol::messages::create_topics_response::CreatableTopicResult;
+use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
-use ringwake_controller::decide::{Layout, NewTopic};
+use ringwake_controller::Topic;
+use ringwake_controller::decide::{Edit, Layout, NewTopic, edited};
 use ringwake_controller::protocol::CreateTopics;
-use ringwake_controller::{Topic, TopicSettings};
+use ringwake_controller::settings::{Resource, Settings, invalid};
 use ringwake_runtime::{random_u128, sleep, timeout};
-use ringwake_wire::codec::text;
 use ringwake_wire::{ErrorCode, NodeId, Refusal, TopicId};
 use uuid::Uuid;
 
-use super::routing::Outcomes;
-use super::{Api, CONTROLLER_TIMEOUT, Context, admin_timeout};
+use crate::api::routing::Outcomes;
+use crate::api::{
+    Api, CONTROLLER_TIMEOUT, Context, admin_timeout, error_fields, merge, no_controller, parse_each, settings,
+};
+use crate::groups;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
@@ -25,26 +28,27 @@ impl Api for CreateTopicsRequest {
     const SERVED: RangeInclusive<i16> = 2..=7;
 
     async fn answer(self, context: &Context, _: i16) -> CreateTopicsResponse {
-        let mut parsed = BTreeMap::new();
-        for topic in &self.topics {
-            let repeated = Refusal::new(ErrorCode::InvalidRequest, "the request names this topic twice");
-            parsed
-                .entry(&topic.name)
-                .and_modify(|first| *first = Err(repeated))
-                .or_insert_with(|| parse(context, topic));
-        }
+        let parsed = parse_each(&self.topics, |topic| &topic.name, |topic| parse(context, topic));
         let valid = parsed.values().flatten().cloned().collect();
-        let mut created = create(context, valid, self.validate_only, admin_timeout(self.timeout_ms)).await.into_iter();
-        let results = parsed.into_iter().map(|(name, parsed)| {
-            let result = CreatableTopicResult::default().with_name(name.clone());
-            match parsed.and_then(|_| created.next().expect("one outcome for each topic")) {
-                Ok(topic) => result
-                    .with_error_message(None)
-                    .with_topic_id(topic.id.0)
-                    .with_num_partitions(topic.partitions.len() as i32)
-                    .with_replication_factor(topic.partitions[0].replicas.len() as i16),
-                Err(refusal) => result.with_error_code(refusal.code).with_error_message(Some(text(refusal.reason))),
-            }
+        let created = create(context, valid, self.validate_only, admin_timeout(self.timeout_ms)).await;
+        let results = merge(parsed, created).map(|(name, outcome)| {
+            let (code, message) = error_fields(&outcome);
+            let result = CreatableTopicResult::default()
+                .with_name(name.clone())
+                .with_error_code(code)
+                .with_error_message(message);
+            let Ok(topic) = outcome else { return result };
+            let settings = settings::of_topic(context, &topic).map(|described| {
+                CreatableTopicConfigs::default()
+                    .with_name(described.name)
+                    .with_value(described.value)
+                    .with_config_source(described.config_source)
+            });
+            result
+                .with_topic_id(topic.id.0)
+                .with_num_partitions(topic.partitions.len() as i32)
+                .with_replication_factor(topic.partitions[0].replicas.len() as i16)
+                .with_configs(Some(settings.collect()))
         });
         CreateTopicsResponse::default().with_topics(results.collect())
     }
@@ -52,20 +56,34 @@ impl Api for CreateTopicsRequest {
 
 pub fn with_defaults(context: &Context, name: &str) -> NewTopic {
     let config = &context.shard.config;
-    let layout = Layout::Counted { partitions: config.partitions, replication_factor: config.replication_factor };
-    NewTopic {
-        id: TopicId(Uuid::from_u128(random_u128())),
-        name: name.into(),
-        layout,
-        settings: TopicSettings::default(),
+    let (mut layout, mut settings) = (
+        Layout::Counted { partitions: config.partitions, replication_factor: config.replication_factor },
+        Settings::new(),
+    );
+    if name == groups::TOPIC {
+        let config = &config.groups;
+        layout = Layout::Counted {
+            partitions: config.topic_partitions,
+            replication_factor: config.topic_replication_factor,
+        };
+        let own = [
+            ("cleanup.policy", "compact"),
+            ("compression.type", "producer"),
+            ("segment.bytes", &config.topic_segment_bytes),
+        ];
+        settings.extend(own.map(|(name, value)| (name.into(), value.into())));
     }
+    NewTopic { id: TopicId(Uuid::from_u128(random_u128())), name: name.into(), layout, settings }
 }
 
 fn parse(context: &Context, topic: &CreatableTopic) -> Result<NewTopic, Refusal> {
     let mut new = with_defaults(context, &topic.name);
-    for setting in &topic.configs {
-        new.settings.set(&setting.name, setting.value.as_deref())?;
-    }
+    let edits = topic.configs.iter().map(|setting| {
+        let value = setting.value.as_ref().ok_or_else(|| invalid(&setting.name, "it needs a value"))?;
+        Ok((setting.name.to_string(), Edit::Set(value.to_string())))
+    });
+    new.settings =
+        edited(&Resource::Topic(new.name.clone()), new.settings, &edits.collect::<Result<Vec<_>, Refusal>>()?)?;
     let count = |given: i32, code, what: &str| match given {
         -1 => Ok(None),
         1.. => Ok(Some(given as usize)),
@@ -102,8 +120,7 @@ pub async fn create(
     limit: Duration,
 ) -> Outcomes<Arc<Topic>> {
     let (shard, request) = (&context.shard, CreateTopics { topics, validate_only });
-    let mut outcomes =
-        vec![Err(Refusal::new(ErrorCode::RequestTimedOut, "no controller answered in time")); request.topics.len()];
+    let mut outcomes = vec![Err(no_controller()); request.topics.len()];
     let creating = async {
         while !outcomes.is_empty() {
             let decided = shard.controller.ask(&request, CONTROLLER_TIMEOUT).await;

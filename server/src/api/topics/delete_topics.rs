@@ -5,11 +5,10 @@ use std::ops::RangeInclusive;
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse};
 use ringwake_controller::protocol::DeleteTopics;
-use ringwake_runtime::timeout;
 use ringwake_wire::codec::{text, topic_name};
 use ringwake_wire::{ErrorCode, Refusal, TopicId};
 
-use super::{Api, CONTROLLER_TIMEOUT, Context, admin_timeout};
+use crate::api::{Api, Context, admin_timeout};
 
 impl Api for DeleteTopicsRequest {
     const SERVED: RangeInclusive<i16> = 1..=6;
@@ -20,14 +19,8 @@ impl Api for DeleteTopicsRequest {
             self.topics.iter().map(|topic| (topic.name.as_ref().map(|name| name.to_string()), TopicId(topic.topic_id)));
         let (shard, request) = (&context.shard, DeleteTopics(by_name.chain(by_either).collect()));
         let all = |code, reason| vec![Err(Refusal::new(code, reason)); request.0.len()];
-        let deleting = async {
-            let decided = shard.controller.ask(&request, CONTROLLER_TIMEOUT).await;
-            shard.catch_up_to(decided.version).await;
-            decided.outcomes
-        };
         let outcomes = if shard.config.delete_topics {
-            let timed_out = || all(ErrorCode::RequestTimedOut, "no controller answered in time");
-            timeout(admin_timeout(self.timeout_ms), deleting).await.unwrap_or_else(timed_out)
+            context.decide(&request, request.0.len(), admin_timeout(self.timeout_ms)).await
         } else {
             all(
                 if version < 3 { ErrorCode::InvalidRequest } else { ErrorCode::TopicDeletionDisabled },

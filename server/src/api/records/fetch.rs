@@ -14,16 +14,17 @@ use ringwake_runtime::{now, spawn, timeout_at};
 use ringwake_wire::codec::{Envelope, text};
 use ringwake_wire::compression::Codec;
 use ringwake_wire::fetch_response::{Fetched, FetchedPartition, FetchedTopic};
-use ringwake_wire::{Epoch, ErrorCode, Offset, PartitionId, Refusal, TopicId};
+use ringwake_wire::{ErrorCode, Offset, PartitionId, Refusal, TopicId};
 
-use super::routing::{Hints, Outcomes, Route, find_topic, route, scatter};
-use super::{Answer, Context, PendingAnswer};
+use super::fetch_session::{Session, Wanted};
+use crate::api::routing::{Hints, Outcomes, Route, find_topic, route, scatter};
+use crate::api::{Answer, Context, PendingAnswer};
 use crate::connection::PATIENCE;
-use crate::shard::{Read, ReadOutcome, Watcher};
+use crate::shard::{Read, ReadOutcome, Reader, Watcher};
 
 pub const SERVED: RangeInclusive<i16> = 4..=18;
 const ZSTD_FROM: i16 = 10;
-const TOPIC_IDS_FROM: i16 = 13;
+const RACKS_FROM: i16 = 11;
 const HINTS_FROM: i16 = 16;
 /// An answer may take a quarter of the memory that is left for answers, and always this much.
 const LEAST_SHARE_BYTES: usize = 256 << 10;
@@ -32,13 +33,15 @@ type Reads = Vec<Result<(Route, Read), Refusal>>;
 
 pub fn answer(context: Context, envelope: Envelope) -> PendingAnswer {
     async move {
-        let (request, version) = (envelope.decode::<FetchRequest>()?, envelope.version);
-        // No session is ever opened, so a client has no reason to continue one.
-        let (fetched, memory) = if request.session_epoch > 0 {
-            (Fetched { error_code: ErrorCode::FetchSessionIdNotFound.code(), ..Fetched::default() }, None)
-        } else {
-            let (outcomes, memory) = read_enough(&context, &request, version).await;
-            (respond(&context, request, outcomes, version), Some(memory))
+        let ((request, _), version) = (envelope.decode::<FetchRequest>()?, envelope.version);
+        let (fetched, memory) = match Session::take(&context, &request, version) {
+            Err(error) => (Fetched { error_code: error.code(), ..Fetched::default() }, None),
+            Ok(mut session) => {
+                let (outcomes, memory) = read_enough(&context, &request, &session.wanted, version).await;
+                let fetched = respond(&context, &mut session, outcomes, version);
+                session.keep(&context);
+                (fetched, Some(memory))
+            }
         };
         let frame = fetched.encode(envelope.correlation_id, version);
         context.shard.metrics.copied_bytes.add(frame.copied());
@@ -47,21 +50,18 @@ pub fn answer(context: Context, envelope: Envelope) -> PendingAnswer {
     .boxed_local()
 }
 
-fn plan(context: &Context, request: &FetchRequest, version: i16) -> Reads {
-    let (image, mut reads) = (context.shard.image(), vec![]);
-    for wanted in &request.topics {
-        let topic = find_topic(&image, &wanted.topic, (version >= TOPIC_IDS_FROM).then_some(wanted.topic_id));
-        reads.extend(wanted.partitions.iter().map(|partition| {
-            let (epoch, offset) = (Epoch(partition.current_leader_epoch), Offset(partition.fetch_offset));
-            let read = Read { epoch, offset, max_bytes: partition.partition_max_bytes.max(0) as usize };
-            route(context, &image, topic, partition.partition).map(|route| (route, read))
-        }));
-    }
-    reads
-}
-
-async fn read_enough(context: &Context, request: &FetchRequest, version: i16) -> (Outcomes<ReadOutcome>, Charge) {
-    let (shard, reads) = (&context.shard, plan(context, request, version));
+async fn read_enough(
+    context: &Context,
+    request: &FetchRequest,
+    wanted: &[Wanted],
+    version: i16,
+) -> (Outcomes<ReadOutcome>, Charge) {
+    let (shard, image) = (&context.shard, context.shard.image());
+    let plan = |wanted: &Wanted| {
+        Ok((route(context, &image, find_topic(&image, &wanted.name, wanted.id), wanted.index)?, wanted.read))
+    };
+    let reads: Reads = wanted.iter().map(plan).collect();
+    let reader: Reader = (version >= RACKS_FROM).then(|| request.rack_id.clone());
     let began = now();
     let deadline = began + Duration::from_millis(request.max_wait_ms.max(0) as u64);
     loop {
@@ -69,13 +69,14 @@ async fn read_enough(context: &Context, request: &FetchRequest, version: i16) ->
         let share = LEAST_SHARE_BYTES.max(shard.budgets.responses.available() / 4);
         let max_bytes = (request.max_bytes.max(0) as usize).min(shard.config.max_fetch_bytes).min(share);
         let mut memory = shard.budgets.responses.charge(max_bytes);
+        let reader = reader.clone();
         let reading = scatter(context, reads.clone(), move |shard, reads, reply| {
-            spawn(shard.clone().read(reads, max_bytes).map(|outcomes| reply.send(outcomes))).detach();
+            spawn(shard.clone().read(reads, max_bytes, reader).map(|outcomes| reply.send(outcomes))).detach();
         });
         let mut outcomes = reading.await;
         let bytes = trim(&reads, &mut outcomes, max_bytes);
         let has_more = |(read, outcome): (&Result<(Route, Read), _>, &Result<ReadOutcome, _>)| match (read, outcome) {
-            (Ok((_, read)), Ok(outcome)) => {
+            (Ok((_, read)), Ok(outcome)) if outcome.preferred_replica.is_none() => {
                 outcome.entries.last().map_or(read.offset, |last| last.end()) < outcome.high_watermark
             }
             _ => true,
@@ -121,44 +122,60 @@ async fn wait_for_more(context: &Context, seen: BTreeMap<usize, Vec<(PartitionId
     timeout_at(deadline, select_all(seen.into_iter().map(watch))).await;
 }
 
-fn respond(context: &Context, request: FetchRequest, outcomes: Outcomes<ReadOutcome>, version: i16) -> Fetched {
-    let (image, mut outcomes) = (context.shard.image(), outcomes.into_iter());
-    let (mut hints, mut fetched) = (Hints::new(context, &image), Fetched::default());
-    let readable = |outcome: ReadOutcome| {
-        let too_new =
-            version < ZSTD_FROM && outcome.entries.iter().any(|entry| entry.batch.codec() == Some(Codec::Zstd));
-        if too_new { Err(ErrorCode::UnsupportedCompressionType.into()) } else { Ok(outcome) }
+fn respond(context: &Context, session: &mut Session, outcomes: Outcomes<ReadOutcome>, version: i16) -> Fetched {
+    let image = context.shard.image();
+    let (mut hints, mut fetched) =
+        (Hints::new(context, &image), Fetched { session_id: session.id, ..Fetched::default() });
+    let readable = |outcome: ReadOutcome| match () {
+        _ if outcome.is_ahead => Err(ErrorCode::OffsetNotAvailable.into()),
+        _ if version < ZSTD_FROM && outcome.entries.iter().any(|entry| entry.batch.codec() == Some(Codec::Zstd)) => {
+            Err(ErrorCode::UnsupportedCompressionType.into())
+        }
+        _ => Ok(outcome),
     };
-    for topic in request.topics {
-        let partitions = topic.partitions.iter().zip(&mut outcomes).map(|(wanted, outcome)| {
-            let (index, id) = (wanted.partition, (version >= TOPIC_IDS_FROM).then_some(topic.topic_id));
-            match outcome.and_then(readable) {
-                Ok(ReadOutcome { high_watermark, entries }) => FetchedPartition {
-                    index,
-                    error_code: 0,
-                    high_watermark,
-                    log_start: Offset(0),
-                    current_leader: None,
-                    entries,
-                },
-                Err(refusal) => FetchedPartition {
-                    index,
-                    error_code: refusal.code,
-                    high_watermark: Offset(-1),
-                    log_start: Offset(-1),
-                    current_leader: (version >= HINTS_FROM)
-                        .then(|| hints.leader(&refusal, &topic.topic, id, index))
-                        .flatten(),
-                    entries: vec![],
-                },
+    let (mut outcomes, mut served) = (outcomes.into_iter(), vec![]);
+    served.extend(session.wanted.extract_if(.., |wanted| {
+        let (index, outcome) = (wanted.index, outcomes.next().expect("one for each").and_then(readable));
+        let told = std::mem::replace(
+            &mut wanted.told,
+            outcome.as_ref().ok().map(|outcome| (outcome.high_watermark, outcome.log_start)),
+        );
+        let partition = match outcome {
+            Ok(ReadOutcome { high_watermark, log_start, preferred_replica, entries, .. }) => FetchedPartition {
+                index,
+                error_code: 0,
+                high_watermark,
+                log_start,
+                preferred_replica,
+                current_leader: None,
+                entries,
+            },
+            Err(refusal) => FetchedPartition {
+                index,
+                error_code: refusal.code,
+                high_watermark: Offset(-1),
+                log_start: Offset(-1),
+                preferred_replica: None,
+                current_leader: (version >= HINTS_FROM)
+                    .then(|| hints.leader(&refusal, &wanted.name, wanted.id, index))
+                    .flatten(),
+                entries: vec![],
+            },
+        };
+        let has_records = !partition.entries.is_empty();
+        if has_records || told.is_none() || told != wanted.told || partition.preferred_replica.is_some() {
+            let id = TopicId(wanted.id.unwrap_or_default());
+            match fetched.topics.last_mut().filter(|last| last.id == id && last.name == wanted.name) {
+                Some(topic) => topic.partitions.push(partition),
+                None => {
+                    fetched.topics.push(FetchedTopic { name: wanted.name.clone(), id, partitions: vec![partition] })
+                }
             }
-        });
-        fetched.topics.push(FetchedTopic {
-            partitions: partitions.collect(),
-            name: topic.topic,
-            id: TopicId(topic.topic_id),
-        });
-    }
+        }
+        has_records
+    }));
+    // Those that got records go to the back, so that a busy partition cannot keep the others from their turn.
+    session.wanted.append(&mut served);
     let endpoints = hints.endpoints.iter().map(|(node, (address, broker))| {
         let endpoint = NodeEndpoint::default().with_node_id(node.0.into()).with_rack(broker.rack.as_ref().map(text));
         endpoint.with_host(text(&address.host)).with_port(address.port.into())

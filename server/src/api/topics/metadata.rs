@@ -9,19 +9,18 @@ use kafka_protocol::messages::metadata_response::{
 };
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse};
 use ringwake_controller::decide::check_topic_name;
-use ringwake_controller::{Image, Topic};
-use ringwake_wire::codec::{cluster_id_text, text, topic_name};
+use ringwake_controller::{Image, Partition, Topic};
+use ringwake_wire::codec::{id_text, text, topic_name};
 use ringwake_wire::{ErrorCode, NodeId};
 
-use super::routing::find_topic;
-use super::{Api, Context, create_topics};
+use super::create_topics;
+use crate::api::routing::{find_topic, named_controller, reachable_brokers};
+use crate::api::{Api, Context, Operations};
+use crate::groups;
 
 /// The answer waits this long for a topic that it creates, and otherwise tells the client to ask again.
 const CREATION_WAIT: Duration = Duration::from_secs(1);
 const SMALL_ANSWER_PARTITIONS: usize = 100;
-/// With no authorisation every operation is allowed. These are Kafka's sets for a topic and for the cluster.
-const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
-const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
 
 impl Api for MetadataRequest {
     const SERVED: RangeInclusive<i16> = 0..=13;
@@ -61,7 +60,7 @@ impl Api for MetadataRequest {
         if partitions > SMALL_ANSWER_PARTITIONS {
             context.shard.budgets.responses.wait_for_room().await;
         }
-        let operations = if self.include_topic_authorized_operations { TOPIC_OPERATIONS } else { i32::MIN };
+        let operations = Operations::Topic.if_asked(self.include_topic_authorized_operations);
         let found = |topic: &Topic| describe(context, &image, topic).with_topic_authorized_operations(operations);
         let topics = match wanted {
             None => image.topic_ids.values().map(|id| found(&image.topics[id])).collect(),
@@ -81,54 +80,54 @@ impl Api for MetadataRequest {
                     .with_topic_id(id.unwrap_or_default())
             })),
         };
-        let brokers = brokers(context, &image);
-        // Any broker takes administration requests to the controller, so this one names itself if it can.
-        let named =
-            brokers.iter().map(|broker| broker.node_id).min_by_key(|node| node.0 != context.shard.config.node.0);
+        let brokers = reachable_brokers(context, &image).filter(|(_, broker, _)| !broker.fenced).map(
+            |(node, broker, address)| {
+                let described = MetadataResponseBroker::default()
+                    .with_node_id(node.0.into())
+                    .with_rack(broker.rack.as_ref().map(text));
+                described.with_host(text(&address.host)).with_port(address.port.into())
+            },
+        );
         MetadataResponse::default()
-            .with_cluster_id(Some(cluster_id_text(context.shard.cluster)))
-            .with_controller_id(named.unwrap_or(BrokerId(-1)))
-            .with_brokers(brokers)
+            .with_cluster_id(Some(id_text(context.shard.cluster)))
+            .with_controller_id(named_controller(context, &image))
+            .with_brokers(brokers.collect())
             .with_topics(topics)
-            .with_cluster_authorized_operations(if self.include_cluster_authorized_operations {
-                CLUSTER_OPERATIONS
-            } else {
-                i32::MIN
-            })
+            .with_cluster_authorized_operations(
+                Operations::Cluster.if_asked(self.include_cluster_authorized_operations),
+            )
     }
 }
 
-fn brokers(context: &Context, image: &Image) -> Vec<MetadataResponseBroker> {
-    let reachable = image.brokers.iter().filter(|(_, broker)| !broker.fenced).filter_map(|(node, broker)| {
-        let address = broker.listeners.get(&*context.listener)?;
-        let described =
-            MetadataResponseBroker::default().with_node_id(node.0.into()).with_rack(broker.rack.as_ref().map(text));
-        Some(described.with_host(text(&address.host)).with_port(address.port.into()))
-    });
-    reachable.collect()
-}
-
 fn describe(context: &Context, image: &Image, topic: &Topic) -> MetadataResponseTopic {
-    let id = |node: &NodeId| BrokerId(node.0);
-    let partitions = topic.numbered().map(|(key, partition)| {
-        let error = match partition.leader {
-            None => ErrorCode::LeaderNotAvailable.code(),
-            Some(leader) if !image.brokers[&leader].listeners.contains_key(&*context.listener) => {
-                ErrorCode::ListenerNotFound.code()
-            }
-            Some(_) => 0,
-        };
-        MetadataResponsePartition::default()
-            .with_error_code(error)
-            .with_partition_index(key.index)
-            .with_leader_id(partition.leader.as_ref().filter(|_| error == 0).map_or(BrokerId(-1), id))
-            .with_leader_epoch(partition.epoch.0)
-            .with_replica_nodes(partition.replicas.iter().map(id).collect())
-            .with_isr_nodes(partition.isr.iter().map(id).collect())
-            .with_offline_replicas(partition.replicas.iter().filter(|node| !image.is_live(**node)).map(id).collect())
-    });
+    let partitions = topic.numbered().map(|(id, partition)| describe_partition(context, image, id.index, partition));
     MetadataResponseTopic::default()
         .with_name(Some(topic_name(&topic.name)))
         .with_topic_id(topic.id.0)
+        .with_is_internal(topic.name == groups::TOPIC)
         .with_partitions(partitions.collect())
+}
+
+pub fn describe_partition(
+    context: &Context,
+    image: &Image,
+    index: i32,
+    partition: &Partition,
+) -> MetadataResponsePartition {
+    let id = |node: &NodeId| BrokerId(node.0);
+    let error = match partition.leader {
+        None => ErrorCode::LeaderNotAvailable.code(),
+        Some(leader) if !image.brokers[&leader].listeners.contains_key(&*context.listener) => {
+            ErrorCode::ListenerNotFound.code()
+        }
+        Some(_) => 0,
+    };
+    MetadataResponsePartition::default()
+        .with_error_code(error)
+        .with_partition_index(index)
+        .with_leader_id(partition.leader.as_ref().filter(|_| error == 0).map_or(BrokerId(-1), id))
+        .with_leader_epoch(partition.epoch.0)
+        .with_replica_nodes(partition.replicas.iter().map(id).collect())
+        .with_isr_nodes(partition.isr.iter().map(id).collect())
+        .with_offline_replicas(partition.replicas.iter().filter(|node| !image.is_live(**node)).map(id).collect())
 }

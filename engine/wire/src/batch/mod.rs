@@ -1,13 +1,19 @@
 //! Record batches. A batch's first 16 bytes (base offset, length, leader epoch) are the broker's to set and lie
 //! outside Kafka's checksum. They are kept apart from the rest, the body, which is shared and never changes.
 
+mod build;
+mod rewrite;
+
+use std::borrow::Cow;
 use std::io::ErrorKind;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes};
+
+pub use build::{BatchBuilder, set_checksum};
 
 use crate::compression::Codec;
 use crate::frame::Backing;
-use crate::records::{Record, put_record};
+use crate::records::Record;
 use crate::{Epoch, ErrorCode, Offset, ProducerId, Refusal};
 
 pub const PREFIX_BYTES: usize = 16;
@@ -19,6 +25,7 @@ const CHECKSUM: usize = 1;
 const ATTRIBUTES: usize = 5;
 const LAST_OFFSET_DELTA: usize = 7;
 const BASE_TIMESTAMP: usize = 11;
+const MAX_TIMESTAMP: usize = 19;
 const PRODUCER_ID: usize = 27;
 const PRODUCER_EPOCH: usize = 35;
 const BASE_SEQUENCE: usize = 37;
@@ -64,8 +71,12 @@ impl Batch {
         intact.then_some(batch)
     }
 
-    /// Checks what a producer sent for one partition, down to each record.
-    pub fn from_producer(mut bytes: Bytes, backing: Backing) -> Result<Self, Refusal> {
+    /// Checks what a producer sent for one partition, down to each record, which `visit` sees with its timestamp.
+    pub fn from_producer(
+        mut bytes: Bytes,
+        backing: Backing,
+        mut visit: impl FnMut(Record<'_>, i64),
+    ) -> Result<Self, Refusal> {
         let invalid = |reason: &str| Err(Refusal::new(ErrorCode::InvalidRecord, reason));
         let corrupt = |reason: &str| Refusal::new(ErrorCode::CorruptMessage, reason);
         if bytes.is_empty() {
@@ -76,7 +87,7 @@ impl Batch {
             return invalid("only record batches of magic 2 are accepted");
         }
         let mut batch = Self::verified(body, -1, backing).ok_or_else(|| corrupt("the batch's checksum is wrong"))?;
-        let count = i32::from_be_bytes(batch.field(RECORD_COUNT));
+        let count = batch.record_count();
         if !bytes.is_empty() {
             return invalid("a partition's data must hold exactly one record batch");
         } else if base_offset != Offset(0) {
@@ -97,6 +108,7 @@ impl Batch {
             in_order &= record.offset_delta == next_delta;
             next_delta += 1;
             max_timestamp = max_timestamp.max(timestamp);
+            visit(record, timestamp);
         })?;
         if !in_order || next_delta != i64::from(count) {
             return invalid("the batch's records are not numbered from 0 to its record count");
@@ -107,20 +119,24 @@ impl Batch {
 
     /// Calls `visit` with each record and its timestamp.
     pub fn for_each_record(&self, mut visit: impl FnMut(Record<'_>, i64)) -> Result<(), Refusal> {
-        let codec = self.codec().ok_or_else(|| Refusal::new(ErrorCode::InvalidRecord, "unknown compression codec"))?;
-        let records = codec.decompress(&self.body[RECORDS..]).map_err(|error| {
-            let too_large = error.kind() == ErrorKind::FileTooLarge;
-            let code = if too_large { ErrorCode::MessageTooLarge } else { ErrorCode::InvalidRecord };
-            Refusal::new(code, format!("cannot decompress the batch ({codec:?}): {error}"))
-        })?;
+        let (records, append_time) = (self.records()?, self.append_time());
         let (mut rest, base_timestamp) = (&records[..], i64::from_be_bytes(self.field(BASE_TIMESTAMP)));
         while !rest.is_empty() {
             let malformed = || Refusal::new(ErrorCode::InvalidRecord, "a record is malformed");
             let record = Record::take(&mut rest).ok_or_else(malformed)?;
-            let timestamp = base_timestamp.wrapping_add(record.timestamp_delta);
+            let timestamp = append_time.unwrap_or(base_timestamp.wrapping_add(record.timestamp_delta));
             visit(record, timestamp);
         }
         Ok(())
+    }
+
+    fn records(&self) -> Result<Cow<'_, [u8]>, Refusal> {
+        let codec = self.codec().ok_or_else(|| Refusal::new(ErrorCode::InvalidRecord, "unknown compression codec"))?;
+        codec.decompress(&self.body[RECORDS..]).map_err(|error| {
+            let too_large = error.kind() == ErrorKind::FileTooLarge;
+            let code = if too_large { ErrorCode::MessageTooLarge } else { ErrorCode::InvalidRecord };
+            Refusal::new(code, format!("cannot decompress the batch ({codec:?}): {error}"))
+        })
     }
 
     pub fn body(&self) -> &Bytes {
@@ -143,6 +159,16 @@ impl Batch {
     /// How many offsets the batch takes.
     pub fn span(&self) -> i32 {
         i32::from_be_bytes(self.field(LAST_OFFSET_DELTA)).saturating_add(1)
+    }
+
+    /// Fewer than its span once compaction has thinned it.
+    pub fn record_count(&self) -> i32 {
+        i32::from_be_bytes(self.field(RECORD_COUNT))
+    }
+
+    /// The time of all its records, if a broker set it.
+    pub fn append_time(&self) -> Option<i64> {
+        (self.attributes() & LOG_APPEND_TIME != 0).then(|| i64::from_be_bytes(self.field(MAX_TIMESTAMP)))
     }
 
     pub fn codec(&self) -> Option<Codec> {
@@ -203,67 +229,4 @@ fn split_batch(bytes: &mut Bytes) -> Option<(Offset, Epoch, Bytes)> {
     let (offset, length, epoch) = (bytes.try_get_i64().ok()?, bytes.try_get_i32().ok()?, bytes.try_get_i32().ok()?);
     let body_length = usize::try_from(length).ok()?.checked_sub(4).filter(|length| *length <= bytes.len())?;
     Some((Offset(offset), Epoch(epoch), bytes.split_to(body_length)))
-}
-
-/// Builds an uncompressed batch as a producer would.
-pub struct BatchBuilder {
-    bytes: BytesMut,
-    count: i32,
-    base_timestamp: i64,
-    max_timestamp: i64,
-}
-
-impl BatchBuilder {
-    pub fn new(capacity: usize) -> Self {
-        let mut bytes = BytesMut::with_capacity(capacity);
-        bytes.resize(PREFIX_BYTES + RECORDS, 0);
-        Self { bytes, count: 0, base_timestamp: -1, max_timestamp: -1 }
-    }
-
-    /// Adds a record whose value is the given pieces joined.
-    pub fn push(&mut self, timestamp: i64, value: &[&[u8]]) {
-        if self.count == 0 {
-            self.base_timestamp = timestamp;
-        }
-        put_record(&mut self.bytes, self.count.into(), timestamp - self.base_timestamp, value);
-        self.max_timestamp = self.max_timestamp.max(timestamp);
-        self.count += 1;
-    }
-
-    pub fn base_timestamp(&self) -> i64 {
-        self.base_timestamp
-    }
-
-    pub fn count(&self) -> i32 {
-        self.count
-    }
-
-    pub fn size(&self) -> usize {
-        self.bytes.len()
-    }
-
-    pub fn finish(mut self, sequence: Option<Sequence>) -> Bytes {
-        let sequence = sequence.unwrap_or(Sequence { producer: ProducerId(-1), producer_epoch: -1, first: -1 });
-        let length = self.bytes.len() as i32 - 12;
-        let mut header = &mut self.bytes[8..];
-        header.put_i32(length);
-        header.put_i32(Epoch::NONE.0);
-        header.put_u8(MAGIC);
-        header.put_bytes(0, LAST_OFFSET_DELTA - CHECKSUM);
-        header.put_i32(self.count - 1);
-        header.put_i64(self.base_timestamp);
-        header.put_i64(self.max_timestamp);
-        header.put_i64(sequence.producer.0);
-        header.put_i16(sequence.producer_epoch);
-        header.put_i32(sequence.first);
-        header.put_i32(self.count);
-        set_checksum(&mut self.bytes);
-        self.bytes.freeze()
-    }
-}
-
-/// Makes a whole batch's checksum match its content.
-pub fn set_checksum(batch: &mut [u8]) {
-    let checksum = crc32c::crc32c(&batch[PREFIX_BYTES + UNCHECKED_BYTES..]);
-    (&mut batch[PREFIX_BYTES + CHECKSUM..]).put_u32(checksum);
 }

@@ -7,8 +7,8 @@ use kafka_protocol::messages::offset_for_leader_epoch_response::{EpochEndOffset,
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
 use ringwake_wire::{Epoch, LogEnd, PartitionId, Refusal};
 
-use super::routing::{find_topic, route, scatter_each};
-use super::{Api, Context};
+use crate::api::routing::{find_topic, route, scatter_each};
+use crate::api::{Api, Context};
 use crate::shard::Shard;
 
 impl Api for OffsetForLeaderEpochRequest {

@@ -7,8 +7,8 @@ use kafka_protocol::messages::list_offsets_response::{ListOffsetsPartitionRespon
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 use ringwake_wire::{Epoch, ErrorCode, Offset, PartitionId, Refusal};
 
-use super::routing::{find_topic, route, scatter_each};
-use super::{Api, Context};
+use crate::api::routing::{find_topic, route, scatter_each};
+use crate::api::{Api, Context};
 use crate::shard::Shard;
 
 const LATEST: i64 = -1;
@@ -67,8 +67,8 @@ async fn look_up(
     let found = match timestamp {
         LATEST => return Ok(Some((latest?, NO_TIMESTAMP, epoch))),
         EARLIEST | EARLIEST_LOCAL => {
-            let first_epoch = Some(log.history().epochs.epoch_at(Offset(0))).filter(|first| *first != Epoch::NONE);
-            return Ok(Some((Offset(0), NO_TIMESTAMP, first_epoch.unwrap_or(epoch))));
+            let first_epoch = Some(log.history().epochs.epoch_at(log.start())).filter(|first| *first != Epoch::NONE);
+            return Ok(Some((log.start(), NO_TIMESTAMP, first_epoch.unwrap_or(epoch))));
         }
         MAX_TIMESTAMP => match log.max_timestamp(latest?).await {
             Ok(greatest) => log.find_time(greatest.max(0), committed).await,

@@ -1,0 +1,83 @@
+//! What clients ask of the active controller through a broker.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use openraft::Instant;
+use ringwake_wire::{Refusal, TopicId};
+
+use super::Active;
+use crate::protocol::{
+    AlterSettings, CreateTopics, Decided, DeleteTopics, ElectLeaders, GrowTopics, Quorum, QuorumVoter,
+};
+use crate::raft::metrics;
+use crate::{Image, Record, Topic, VoterConfig, decide};
+
+impl Active {
+    async fn decide_each<T>(
+        &self,
+        validate_only: bool,
+        decision: impl FnOnce(&Image) -> (Vec<Record>, Vec<Result<T, Refusal>>),
+    ) -> Option<Decided<T>> {
+        let deciding = self.decide(|image| {
+            let (records, outcomes) = decision(image);
+            (if validate_only { vec![] } else { records }, outcomes)
+        });
+        Some(Decided { outcomes: deciding.await?, version: self.applied.image().version })
+    }
+
+    pub async fn create_topics(&self, request: &CreateTopics) -> Option<Decided<Arc<Topic>>> {
+        let membership = metrics(&self.raft).membership_config;
+        let expected = membership.nodes().filter(|(_, voter)| voter.is_broker).map(|(id, _)| id.node).collect();
+        self.decide_each(request.validate_only, |image| decide::create_topics(image, &expected, &request.topics)).await
+    }
+
+    pub async fn delete_topics(&self, request: &DeleteTopics) -> Option<Decided<(TopicId, String)>> {
+        let deciding = self.decide_each(false, |image| {
+            let outcomes: Vec<_> =
+                request.0.iter().map(|(name, id)| decide::delete_topic(image, name.as_deref(), *id)).collect();
+            let ids: BTreeSet<_> = outcomes.iter().flatten().map(|(id, _)| *id).collect();
+            (ids.into_iter().map(Record::TopicDeleted).collect(), outcomes)
+        });
+        deciding.await
+    }
+
+    pub async fn grow_topics(&self, request: &GrowTopics) -> Option<Decided<()>> {
+        self.decide_each(request.validate_only, |image| decide::grow_topics(image, &request.topics)).await
+    }
+
+    pub async fn alter_settings(&self, request: &AlterSettings) -> Option<Decided<()>> {
+        self.decide_each(request.validate_only, |image| decide::alter_settings(image, &request.alterations)).await
+    }
+
+    pub async fn elect_leaders(&self, ElectLeaders(election, partitions): &ElectLeaders) -> Option<Decided<()>> {
+        let deciding = self.decide_each(false, |image| {
+            let mut records = vec![];
+            let elect = |id| decide::elect(image, *election, id).map(|record| records.push(record));
+            let outcomes = partitions.iter().copied().map(elect).collect();
+            (records, outcomes)
+        });
+        deciding.await
+    }
+
+    pub async fn describe_quorum(&self, config: &VoterConfig) -> Option<Quorum> {
+        self.holds_lease().await.then_some(())?;
+        let metrics = metrics(&self.raft);
+        let (leader, membership) = (metrics.current_leader?, &metrics.membership_config);
+        let (replication, heartbeats) =
+            (metrics.replication.unwrap_or_default(), metrics.heartbeat.unwrap_or_default());
+        let describe = |id| {
+            let silent_for = heartbeats.get(&id).copied().flatten().map(|heard_at| heard_at.elapsed());
+            Some(QuorumVoter {
+                address: config.address_of(id, membership.get_node(&id)?),
+                entries: replication.get(&id).copied().flatten().map(|log| log.index + 1),
+                silent_for: if id == leader { Some(Default::default()) } else { silent_for },
+                node: id.node,
+                directory: id.directory,
+            })
+        };
+        let committed_entries = metrics.last_applied.map_or(0, |log| log.index + 1);
+        let voters = membership.voter_ids().filter_map(describe).collect();
+        Some(Quorum { leader: leader.node, term: metrics.current_term, committed_entries, voters })
+    }
+}

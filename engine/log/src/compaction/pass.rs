@@ -1,0 +1,213 @@
+//! One pass of compaction.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use ringwake_runtime::{wall_clock_ms, yield_now};
+use ringwake_wire::batch::{Batch, Entry};
+use ringwake_wire::compression::Codec;
+use ringwake_wire::records::Record;
+use ringwake_wire::{Epoch, Offset, Refusal};
+
+use super::keys::LastOffsets;
+use crate::checkpoint::Generation;
+use crate::log::Log;
+use crate::segment::{Draft, READ_CHUNK_BYTES, Segment, SegmentName};
+use crate::writer::remove_all;
+use crate::{ReadError, StorageError};
+
+/// What was kept is written each time this much has been read, since it holds on to the buffers that it came in.
+const READ_BYTES_PER_WRITE: usize = 4 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum PutOff {
+    #[error(transparent)]
+    Read(#[from] ReadError),
+    #[error(transparent)]
+    Write(#[from] StorageError),
+    #[error(transparent)]
+    Batch(#[from] Refusal),
+}
+
+struct Pass<'a> {
+    log: &'a Rc<Log>,
+    generation: Generation,
+    repairs: u64,
+    last_offsets: LastOffsets,
+    /// The offsets whose keys were noted.
+    dirty: Range<Offset>,
+    purge_below: Offset,
+    new_tombstones: Option<Range<Offset>>,
+    /// Segments that were begun and that the log does not list.
+    drafts: Vec<SegmentName>,
+}
+
+pub async fn run(log: &Rc<Log>, target: Offset, purge_below: Offset, key_bytes: usize) -> Result<(), PutOff> {
+    let (generation, dirty) = (log.state.borrow().generation, log.bounds().compacted..target);
+    let (last_offsets, repairs) = (LastOffsets::new(key_bytes), log.state.borrow().repairs);
+    let mut pass =
+        Pass { log, generation, repairs, last_offsets, dirty, purge_below, new_tombstones: None, drafts: vec![] };
+    let outcome = pass.run().await;
+    remove_all(pass.drafts.iter().flat_map(|name| name.paths(&log.directory)).collect()).await;
+    match outcome {
+        Err(PutOff::Write(error)) if !error.is_shortage() && !log.state.borrow().deleted => log.store.fail(error).await,
+        outcome => outcome,
+    }
+}
+
+impl Pass<'_> {
+    async fn run(&mut self) -> Result<(), PutOff> {
+        self.note_keys().await?;
+        let mut done = Offset(0);
+        while let Some((offsets, written_ms)) = self.next_group(done) {
+            // What lies past the dirty range is only copied. It is kept apart, so that it still counts as waiting.
+            let (mut segments, mut from) = (vec![], offsets.start);
+            for until in [self.dirty.end.min(offsets.end), offsets.end] {
+                if from < until {
+                    let segment = Segment { written_ms, ..self.rewrite(from..until, offsets.end).await? };
+                    from = segment.offsets.end;
+                    segments.push(segment);
+                }
+            }
+            self.swap(&offsets, segments).await?;
+            done = offsets.end;
+        }
+        self.check_unchanged()?;
+        let new_tombstones = self.new_tombstones.take().map(|offsets| (offsets, wall_clock_ms()));
+        self.log.state.borrow_mut().segments.compaction.end_pass(self.dirty.end, self.purge_below, new_tombstones);
+        self.log.change_files(async || self.log.write_checkpoint().await).await.ok_or(ReadError::Changed.into())
+    }
+
+    fn check_unchanged(&self) -> Result<(), ReadError> {
+        self.log.check_unchanged(self.generation)?;
+        if self.log.state.borrow().repairs == self.repairs { Ok(()) } else { Err(ReadError::Changed) }
+    }
+
+    /// Stops short, and ends the dirty range there, if the keys do not fit.
+    async fn note_keys(&mut self) -> Result<(), PutOff> {
+        let Self { log, dirty, last_offsets, .. } = self;
+        let (offsets, mut unreadable) = (dirty.clone(), None);
+        let note = |entry: &Entry| {
+            let walked = entry.batch.for_each_record(|record, _| {
+                let offset = entry.offset + record.offset_delta;
+                if dirty.contains(&offset) && record.key.is_some_and(|key| !last_offsets.insert(key, offset)) {
+                    dirty.end = offset;
+                }
+            });
+            unreadable = walked.err();
+            unreadable.is_none() && entry.end() < dirty.end
+        };
+        log.visit(offsets, note).await?;
+        unreadable.map_or(Ok(()), |refusal| Err(refusal.into()))
+    }
+
+    /// The offsets of the next segments to rewrite as one, with when they were written.
+    fn next_group(&self, done: Offset) -> Option<(Range<Offset>, (i64, i64))> {
+        let segments = &self.log.state.borrow().segments;
+        let start = done.max(segments.first);
+        let (mut end, mut size, mut written_ms) = (start, 0, (i64::MAX, i64::MIN));
+        for segment in segments.by_offset().into_iter().filter(|segment| segment.offsets.end > start) {
+            let overlaps = segment.offsets.start < end;
+            let fits = size == 0 || size + segment.size <= self.log.segment_bytes.get();
+            if (size == 0 || !overlaps) && (end >= self.dirty.end || !fits) {
+                break;
+            }
+            (end, size) = (end.max(segment.offsets.end), size + segment.size);
+            written_ms = (written_ms.0.min(segment.written_ms.0), written_ms.1.max(segment.written_ms.1));
+        }
+        (end > start).then_some((start..end, written_ms))
+    }
+
+    /// Writes a segment of what is left of the batches that begin in `offsets`. None reaches past `group_end`.
+    async fn rewrite(&mut self, offsets: Range<Offset>, group_end: Offset) -> Result<Segment, PutOff> {
+        let (log, mut next) = (self.log, offsets.start);
+        let name = log.state.borrow_mut().segments.next_name(offsets.start);
+        self.drafts.push(name);
+        let (mut draft, mut kept, mut read_bytes) = (Draft::create(name, &log.directory).await?, Kept::default(), 0);
+        while next < offsets.end {
+            let entries = log.read(next..group_end, READ_CHUNK_BYTES as usize).await?;
+            self.check_unchanged()?;
+            for entry in entries.into_iter().take_while(|entry| entry.offset < offsets.end) {
+                let is_compressed = entry.batch.codec() != Some(Codec::None);
+                (next, read_bytes) = (entry.end(), read_bytes + entry.batch.size());
+                let batch = entry.batch.retain(|record| self.keeps(entry.offset, record))?;
+                match batch.record_count() > 0 || log.history().producers.remembers(&entry) {
+                    true => kept.push(Entry { batch, ..entry }),
+                    false => kept.skip(&entry),
+                }
+                if is_compressed {
+                    yield_now().await;
+                }
+            }
+            if read_bytes >= READ_BYTES_PER_WRITE {
+                draft.write(&std::mem::take(&mut kept.entries)).await?;
+                read_bytes = 0;
+            }
+            yield_now().await;
+        }
+        kept.close_gap();
+        draft.write(&kept.entries).await?;
+        Ok(draft.finish().await?)
+    }
+
+    fn keeps(&mut self, base: Offset, record: &Record<'_>) -> bool {
+        let offset = base + record.offset_delta;
+        if offset >= self.dirty.end {
+            return true;
+        }
+        let is_last = record.key.is_some_and(|key| self.last_offsets.get(key).is_none_or(|last| last <= offset));
+        if is_last && record.value.is_none() && offset >= self.dirty.start {
+            self.new_tombstones.get_or_insert(offset..offset).end = offset + 1;
+        }
+        is_last && (record.value.is_some() || offset >= self.purge_below)
+    }
+
+    /// Puts the new segments in the place of all that held these offsets.
+    async fn swap(&mut self, offsets: &Range<Offset>, new: Vec<Segment>) -> Result<(), PutOff> {
+        let log = self.log;
+        {
+            let _turn = log.turn.acquire(1).await;
+            self.check_unchanged()?;
+            let state = &mut *log.state.borrow_mut();
+            let is_replaced = |old: &mut Segment| old.offsets.end > offsets.start && old.offsets.end <= offsets.end;
+            state.doomed.extend(state.segments.sealed.extract_if(.., is_replaced));
+            state.segments.sealed.extend(new);
+            state.segments.mend(offsets);
+            // Retention may have passed them meanwhile.
+            state.doomed.extend(state.segments.raise_start(Offset(0)));
+            self.drafts.clear();
+        }
+        log.evict(offsets.end);
+        log.store.cold.forget(self.generation);
+        log.change_files(async || log.write_checkpoint().await).await.ok_or(ReadError::Changed.into())
+    }
+}
+
+/// The entries that stay, with one filler for each run of an epoch's offsets that has none left.
+#[derive(Default)]
+struct Kept {
+    entries: Vec<Entry>,
+    gap: Option<(Epoch, Range<Offset>)>,
+}
+
+impl Kept {
+    fn push(&mut self, entry: Entry) {
+        self.close_gap();
+        self.entries.push(entry);
+    }
+
+    fn skip(&mut self, entry: &Entry) {
+        let reaches =
+            |(epoch, gap): &(Epoch, Range<Offset>)| *epoch == entry.epoch && entry.end() - gap.start < i32::MAX.into();
+        if !self.gap.as_ref().is_some_and(reaches) {
+            self.close_gap();
+        }
+        self.gap.get_or_insert((entry.epoch, entry.offset..entry.offset)).1.end = entry.end();
+    }
+
+    fn close_gap(&mut self) {
+        if let Some((epoch, gap)) = self.gap.take() {
+            self.entries.push(Entry { offset: gap.start, epoch, batch: Batch::filler((gap.end - gap.start) as i32) });
+        }
+    }
+}

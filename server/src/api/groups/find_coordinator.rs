@@ -1,0 +1,69 @@
+//! FindCoordinator, which also creates the topic of the groups on first use.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use kafka_protocol::messages::find_coordinator_response::Coordinator;
+use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
+use kafka_protocol::protocol::StrBytes;
+use ringwake_wire::codec::text;
+use ringwake_wire::{ErrorCode, Refusal};
+
+use crate::api::topics::create_topics;
+use crate::api::{Api, Context, error_fields};
+use crate::groups;
+
+const GROUP: i8 = 0;
+const BATCHED_FROM: i16 = 4;
+const CREATION_WAIT: Duration = Duration::from_secs(2);
+
+impl Api for FindCoordinatorRequest {
+    const SERVED: RangeInclusive<i16> = 0..=6;
+
+    async fn answer(self, context: &Context, version: i16) -> FindCoordinatorResponse {
+        let cause = if self.key_type == GROUP {
+            create_topic(context).await
+        } else {
+            "Ringwake has no transactions or share groups".into()
+        };
+        let image = context.shard.image();
+        let find = |key: StrBytes| {
+            let leader = groups::partition_for(&image, &key)
+                .filter(|_| self.key_type == GROUP)
+                .and_then(|id| image.partition(id)?.1.leader);
+            let found =
+                leader.and_then(|leader| Some((leader, image.brokers[&leader].listeners.get(&*context.listener)?)));
+            let (code, message) =
+                error_fields(&found.ok_or_else(|| Refusal::new(ErrorCode::CoordinatorNotAvailable, &cause)));
+            let answer = Coordinator::default().with_key(key).with_error_code(code).with_error_message(message);
+            match found {
+                Some((leader, address)) => {
+                    answer.with_node_id(leader.0.into()).with_host(text(&address.host)).with_port(address.port.into())
+                }
+                None => answer.with_node_id(BrokerId(-1)).with_port(-1),
+            }
+        };
+        if version >= BATCHED_FROM {
+            return FindCoordinatorResponse::default()
+                .with_coordinators(self.coordinator_keys.iter().cloned().map(find).collect());
+        }
+        let found = find(self.key.clone());
+        FindCoordinatorResponse::default()
+            .with_error_code(found.error_code)
+            .with_error_message(found.error_message)
+            .with_node_id(found.node_id)
+            .with_host(found.host)
+            .with_port(found.port)
+    }
+}
+
+/// Gives what to say if a group then has no coordinator.
+async fn create_topic(context: &Context) -> String {
+    if context.shard.image().topic_named(groups::TOPIC).is_none() {
+        let new = vec![create_topics::with_defaults(context, groups::TOPIC)];
+        if let Some(Err(refusal)) = create_topics::create(context, new, false, CREATION_WAIT).await.pop() {
+            return format!("cannot create {}: {}", groups::TOPIC, refusal.reason);
+        }
+    }
+    format!("the group's partition of {} has no leader", groups::TOPIC)
+}
