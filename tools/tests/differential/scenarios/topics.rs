@@ -184,7 +184,7 @@ async fn topic_metadata(probe: &Probe) -> Result<()> {
         }
     }
     let created = probe.name("created");
-    probe.ask("created by asking", LEADER, metadata(&[&created])).await;
+    probe.ask_edited("created by asking", LEADER, metadata(&[&created]), hide_placement).await;
     Topic::spread(probe, &created, 1).await?;
     probe.ask_edited("created by asking, afterwards", LEADER, metadata(&[&created]), hide_placement).await;
 
