@@ -33,13 +33,13 @@ impl Payloads {
         &self.0[start..start + size - STAMP_BYTES]
     }
 
-    pub fn push(&self, batch: &mut BatchBuilder, timestamp: i64, stamp: Stamp, size: usize) {
+    pub fn push(&self, batch: &mut BatchBuilder, timestamp: i64, key: Option<&[u8]>, stamp: Stamp, size: usize) {
         let mut head = [0; STAMP_BYTES];
         let mut fields = &mut head[..];
         fields.put_u32(stamp.producer);
         fields.put_u64(stamp.number);
         fields.put_u64(stamp.due_us);
-        batch.push(timestamp, &[&head, self.filling(stamp, size)]);
+        batch.push_keyed(timestamp, key, Some(&[&head, self.filling(stamp, size)]));
     }
 
     /// The stamp of a message that is whole.

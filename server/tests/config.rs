@@ -37,7 +37,9 @@ fn listeners() {
 
 #[test]
 fn a_file_reads_the_same_however_it_was_saved() {
-    let clean = format!("{:?}", read(KRAFT_NODE).unwrap());
+    // `known` has each value as it was written.
+    let meaning = |file: &str| format!("{:?}", Config { known: Default::default(), ..read(file).unwrap() });
+    let clean = meaning(KRAFT_NODE);
     assert!(clean.contains("données") && clean.contains(r#"ignored: ["num.io.threads"]"#));
     let variants = [
         KRAFT_NODE.replace('\n', "\r\n"),
@@ -46,7 +48,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
         KRAFT_NODE.replace("PLAINTEXT", "Plaintext").replace("node.id", "Node.ID").replace("=broker", "=BROKER"),
     ];
     for variant in variants {
-        assert_eq!(format!("{:?}", read(&variant).unwrap()), clean);
+        assert_eq!(meaning(&variant), clean);
     }
 }
 
@@ -71,7 +73,9 @@ fn a_bad_setting_is_named_with_its_cause() {
         ("num.partitions=many", "num.partitions: \"many\" is not a whole number"),
         ("log.dirs=/a,/b", "log.dirs: a node uses one directory"),
         ("authorizer.class.name=x", "authorizer.class.name: Ringwake does not support this"),
-        ("log.cleanup.policy=compact", "log.cleanup.policy: Ringwake does not support this"),
+        ("log.cleanup.policy=shred", "log.cleanup.policy: \"shred\" is not one of compact, delete"),
+        ("replica.selector.class=my.Selector", "replica.selector.class: \"my.Selector\" is not one of"),
+        ("group.consumer.session.timeout.ms=1", "is not from group.consumer.min.session.timeout.ms"),
         ("listeners=SSL://:9092", "SSL uses SSL, and only PLAINTEXT is supported"),
         ("listeners=A://:1\nlistener.security.protocol.map=A:SASL_SSL", "A uses SASL_SSL"),
         ("listeners=localhost:9092", "is not NAME://HOST:PORT"),

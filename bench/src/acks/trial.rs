@@ -14,7 +14,7 @@ use ringwake_wire::batch::BatchBuilder;
 use ringwake_wire::client::Cluster;
 
 use super::Plan;
-use crate::consumer::Consumer;
+use crate::consumer::{Arrival, Consumer, Reading};
 use crate::message::{Payloads, Stamp};
 use crate::producer::{Outcome, Producer};
 use crate::with_own_topic;
@@ -89,7 +89,7 @@ impl Trial {
         let stamp = Stamp { producer: producer as u32, number: sent.replace(sent.get() + 1), due_us };
         self.sent_in_all.update(|sent| sent + 1);
         let timestamp = if batch.count() == 0 { wall_clock_ms() } else { batch.base_timestamp() };
-        self.payloads.push(batch, timestamp, stamp, self.plan.message_bytes);
+        self.payloads.push(batch, timestamp, None, stamp, self.plan.message_bytes);
     }
 
     pub fn is_at_disk_limit(&self) -> bool {
@@ -107,20 +107,29 @@ impl Trial {
     /// Checks that each message is whole and is its producer's next.
     pub fn consume(self: &Rc<Self>, on_message: impl Fn(Stamp) + 'static) -> Consumer {
         let trial = self.clone();
-        Consumer::start(&self.cluster, &self.topic, move |partition, offset, value| {
-            let is_next = |stamp: &Stamp| {
-                let read = trial.read.get(stamp.producer as usize).map(|read| &read[partition]);
-                read.is_some_and(|read| read.replace(stamp.number + 1) == stamp.number)
-            };
-            match trial.payloads.read(value).filter(is_next) {
-                Some(stamp) => on_message(stamp),
-                None => {
-                    let fault =
-                        || format!("offset {offset} of partition {partition} is damaged, repeated or out of order");
-                    trial.fault.borrow_mut().get_or_insert_with(fault);
+        Consumer::start(
+            &self.cluster,
+            &self.topic,
+            Reading::from_the_start(self.plan.partitions),
+            move |partition, arrival| {
+                let (offset, value) = match arrival {
+                    Arrival::Record(offset, record) => (offset, record.value.unwrap_or_default()),
+                    Arrival::Expired(offset) | Arrival::OutOfRange(offset) => (offset, &[][..]),
+                };
+                let is_next = |stamp: &Stamp| {
+                    let read = trial.read.get(stamp.producer as usize).map(|read| &read[partition]);
+                    read.is_some_and(|read| read.replace(stamp.number + 1) == stamp.number)
+                };
+                match trial.payloads.read(value).filter(is_next) {
+                    Some(stamp) => on_message(stamp),
+                    None => {
+                        let fault =
+                            || format!("offset {offset} of partition {partition} is damaged, repeated or out of order");
+                        trial.fault.borrow_mut().get_or_insert_with(fault);
+                    }
                 }
-            }
-        })
+            },
+        )
     }
 
     /// How many messages are committed.

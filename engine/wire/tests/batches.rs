@@ -177,3 +177,29 @@ proptest! {
         prop_assert_eq!(ours, theirs);
     }
 }
+
+#[test]
+fn thinning_a_batch_keeps_its_offsets_and_its_other_records_as_they_were() {
+    let mut builder = BatchBuilder::new(0);
+    (0..6u8).for_each(|number| {
+        builder.push_keyed([5, 9, 7][usize::from(number / 2)], Some(&[number]), (number > 0).then_some(&[b"value"]))
+    });
+    let plain = builder.into_batch();
+    let records = |batch: &Batch| {
+        let mut records = vec![];
+        batch.for_each_record(|record, timestamp| records.push((record.encoded.to_vec(), timestamp))).unwrap();
+        records
+    };
+    for codec in [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd] {
+        let whole = plain.with_codec(codec, None).unwrap();
+        let thinned = whole.retain(|record| [0, 4].contains(&record.offset_delta)).unwrap();
+        assert_eq!(records(&thinned), [0, 4].map(|place| records(&plain)[place].clone()));
+        assert_eq!(
+            (thinned.span(), thinned.record_count(), thinned.max_timestamp(), thinned.codec()),
+            (6, 2, 7, Some(codec))
+        );
+        assert!(Batch::verified(thinned.body().clone(), 7, thinned.backing()).is_some());
+        let stamped = whole.with_append_time(100).retain(|record| record.offset_delta == 1).unwrap();
+        assert_eq!(records(&stamped)[0].1, 100);
+    }
+}

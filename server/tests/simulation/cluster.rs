@@ -1,22 +1,21 @@
 //! Simulated nodes that run the broker's own `run`, and the faults that a test can do to them.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use ringwake_runtime::mesh::Switch;
 use ringwake_runtime::net::Address;
-use ringwake_runtime::sim::{self, DiskImage, Machine};
-use ringwake_runtime::{now, sleep};
+use ringwake_runtime::sim::{DiskImage, Machine};
+use ringwake_runtime::{now, sim, sleep};
 use ringwake_server::config::{Host, Properties};
 use ringwake_server::{Config, Metrics};
 use ringwake_wire::NodeId;
 use ringwake_wire::client::{Cluster, PartitionInfo, TopicSpec};
 
 use crate::events;
+use crate::requests::{Resource, alter};
 
 pub const CLIENT_PORT: u16 = 9092;
 pub const DATA: &str = "/data";
@@ -194,6 +193,13 @@ impl Sim {
         sleep(ms(200)).await;
     }
 
+    /// Changes one setting, and returns once every running broker has heard.
+    pub async fn alter(&self, resource: Resource<'_>, name: &str, value: Option<&str>) {
+        let running = self.brokers().into_iter().find(|id| self.machine(*id).is_running()).unwrap();
+        assert_eq!(alter(running, resource, name, value).await, Ok(()));
+        sleep(ms(100)).await;
+    }
+
     /// What broker `asked` says of a topic, if it answers.
     pub async fn describe(&self, asked: i32, topic: &str) -> Option<Vec<PartitionInfo>> {
         Cluster::new(vec![address(asked)]).describe(topic).await.ok()
@@ -222,48 +228,6 @@ impl Sim {
                 async || self.describe(id, topic).await.is_some_and(|partitions| partitions.iter().all(is_whole));
             eventually(&format!("broker {id} sees whole ISRs"), all_whole).await;
         }
-    }
-
-    /// Stops the cluster and reads every replica from its disk. They must agree, each as far as it goes, and this
-    /// gives the records that all of them hold, by partition directory.
-    pub async fn stop_and_compare_replicas(&self) -> BTreeMap<String, Vec<Vec<u8>>> {
-        join_all(self.brokers().into_iter().map(|id| self.stop(id))).await;
-        let mut common = BTreeMap::<String, Vec<_>>::new();
-        for id in self.brokers() {
-            let logs = Rc::new(RefCell::new(BTreeMap::<String, Vec<_>>::new()));
-            let (read, machine) = (logs.clone(), self.machine(id));
-            machine.start(async move {
-                let inspection = ringwake_log::inspect(Path::new(DATA), NodeId(id), |name, entry| {
-                    let mut logs = read.borrow_mut();
-                    let log = logs.entry(name.into()).or_default();
-                    entry
-                        .batch
-                        .for_each_record(|record, _| log.push((entry.epoch, record.value.unwrap().to_vec())))
-                        .unwrap();
-                });
-                inspection.await.unwrap();
-            });
-            eventually("the replica has been read", async || !machine.is_running()).await;
-            for (name, log) in logs.take() {
-                let common = common.entry(name.clone()).or_insert(log.clone());
-                common.truncate(log.len());
-                let differs = common.iter().zip(&log).position(|(ours, theirs)| ours != theirs);
-                assert_eq!(differs, None, "broker {id}'s replica of {name} differs at this offset");
-            }
-        }
-        common.into_iter().map(|(name, log)| (name, log.into_iter().map(|(_, value)| value).collect())).collect()
-    }
-
-    /// Brings everything back, and checks that every replica of [`TOPIC`] then holds exactly these records.
-    pub async fn heal_and_expect(&self, expected: &[&str]) {
-        self.mend();
-        self.start_all().await;
-        self.await_whole_isrs(TOPIC).await;
-        sleep(ms(500)).await;
-        let logs = self.stop_and_compare_replicas().await;
-        let log =
-            logs.iter().find(|(name, _)| name.starts_with("t-0.")).map(|(_, log)| log.clone()).unwrap_or_default();
-        assert_eq!(log.iter().map(|value| String::from_utf8_lossy(value)).collect::<Vec<_>>(), expected);
     }
 }
 

@@ -56,7 +56,7 @@ fn a_topic_deleted_while_a_broker_was_down_leaves_its_disk_too() {
 }
 
 /// Flips a bit in every copy of `value` in the broker's segments.
-fn damage(sim: &Sim, id: i32, value: &str) {
+pub fn damage(sim: &Sim, id: i32, value: &str) {
     sim.machine(id).disk(|disk| {
         let segments =
             disk.files().into_iter().filter(|(path, _)| path.extension().is_some_and(|extension| extension == "log"));
@@ -186,7 +186,7 @@ fn a_broker_does_not_join_a_controller_that_has_gone_back_in_time() {
     });
 }
 
-fn fill_disk(sim: &Sim) {
+pub fn fill_disk(sim: &Sim) {
     sim.machine(1)
         .limit_disk(Some(sim.machine(1).disk(|disk| disk.files().iter().map(|(_, bytes)| bytes.len() as u64).sum())));
 }
@@ -215,9 +215,7 @@ fn rule_24_a_full_disk_refuses_writes_until_there_is_room() {
             produce_to(1, "other", ALL, batch(&[&large], None)).await.unwrap();
         }
         assert_eq!(produce(1, ALL, &["a"]).await, Ok(0));
-        sim.machine(1).limit_disk(Some(
-            sim.machine(1).disk(|disk| disk.files().iter().map(|(_, bytes)| bytes.len() as u64).sum()),
-        ));
+        fill_disk(sim);
         let _is_told = ringwake_runtime::spawn(async move {
             assert_eq!(produce(1, ALL, &[&large]).await, Err(ErrorCode::KafkaStorageError))
         });

@@ -221,7 +221,7 @@ async fn longest_gap(sim: &Sim, fault: impl AsyncFn(i32)) -> Duration {
         interval,
         records_per_batch: 1,
         message_bytes: 20,
-        large_batch_every: None,
+        ..Workload::default()
     };
     let checker = Checker::start(sim.client.clone(), workload, PATIENCE).await.unwrap();
     for id in [1, 2, 3, 1] {

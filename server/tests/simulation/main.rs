@@ -4,13 +4,20 @@
 //! A test named `rule_NN_…` is the scenario for that rule of `docs/replication.md`.
 
 mod cluster;
+mod compaction;
 mod disk;
 mod elections;
 mod events;
+mod groups;
 mod isr;
+mod members;
 mod overload;
 mod producers;
 mod protocol;
 mod random_faults;
+mod reads;
+mod replicas;
 mod requests;
+mod retention;
+mod settings;
 mod truncation;

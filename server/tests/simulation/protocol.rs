@@ -20,7 +20,7 @@ use crate::cluster::{BOTH, Sim, TOPIC, address, ms, owned, scenario, scenario_on
 use crate::requests::*;
 
 async fn versions<R: Request>(connection: &Connection) -> std::ops::RangeInclusive<i16> {
-    let apis = connection.call(&ApiVersionsRequest::default()).await.unwrap().api_keys;
+    let apis = connection.call_at(0, &ApiVersionsRequest::default()).await.unwrap().api_keys;
     let api = apis.iter().find(|api| api.api_key == R::KEY).unwrap();
     api.min_version.max(R::VERSIONS.min)..=api.max_version
 }
@@ -115,7 +115,7 @@ fn administration_at_every_version() {
             let answer =
                 broker.call_at(version, &FindCoordinatorRequest::default().with_coordinator_keys(keys)).await.unwrap();
             let code = answer.coordinators.first().map_or(answer.error_code, |coordinator| coordinator.error_code);
-            assert_eq!(outcome(code, ()), Err(ErrorCode::CoordinatorNotAvailable));
+            assert_eq!(outcome(code, ()), Ok(()));
         }
     });
 }
@@ -232,7 +232,7 @@ fn bad_topics_get_kafkas_errors() {
                 ErrorCode::InvalidReplicaAssignment,
             ),
             (TopicSpec { assignments: vec![vec![NodeId(4)]], ..good() }, ErrorCode::InvalidReplicaAssignment),
-            (TopicSpec { settings: owned(&[("cleanup.policy", "compact")]), ..good() }, ErrorCode::InvalidConfig),
+            (TopicSpec { settings: owned(&[("cleanup.policy", "shred")]), ..good() }, ErrorCode::InvalidConfig),
             (TopicSpec { settings: owned(&[("min.insync.replicas", "0")]), ..good() }, ErrorCode::InvalidConfig),
         ];
         for (spec, expected) in cases {
@@ -286,11 +286,12 @@ fn malformed_requests_close_only_their_own_connection() {
             assert_eq!(send_raw(bytes).await, None);
         }
         let mut random = fastrand::Rng::with_seed(ringwake_runtime::random());
-        for _ in 0..500 {
+        let apis = bystander.call_at(0, &ApiVersionsRequest::default()).await.unwrap().api_keys;
+        for _ in 0..2000 {
             let body: Vec<_> =
                 (0..random.usize(..60)).map(|_| random.choice([0, 0, 0, 1, 1, 2, 255, b'a']).unwrap()).collect();
-            let request =
-                raw_request(random.choice([0, 1, 2, 3, 10, 18, 19, 22, 23]).unwrap(), random.i16(0..19), &body);
+            let api = random.choice(&apis).unwrap();
+            let request = raw_request(api.api_key, random.i16(api.min_version..=api.max_version + 1), &body);
             ringwake_runtime::timeout(ms(50), send_raw(request)).await;
         }
         let too_new =

@@ -8,19 +8,23 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::future::join;
+use futures_util::future::join3;
 use ringwake_bench::Acks;
-use ringwake_bench::checker::{Checker, Workload};
-use ringwake_runtime::sim::{self, Machine, WriteFault};
-use ringwake_runtime::{now, random, sleep};
+use ringwake_bench::checker::{Checker, Cleanup, Workload};
+use ringwake_runtime::sim::{Machine, WriteFault};
+use ringwake_runtime::{now, random, sim, sleep};
 use ringwake_wire::client::TopicSpec;
 
-use crate::cluster::{BOTH, PATIENCE, Sim, TOPIC, ms};
-use crate::events::{self, Counts};
+use crate::cluster::{BOTH, PATIENCE, Sim, TOPIC, ms, owned};
+use crate::events;
+use crate::events::Counts;
+use crate::members::{Protocol, SHORT_SESSIONS, Team, await_even_shares};
+use crate::reads::{RACK_AWARE, RACKS};
 
 const CI_SEEDS: Range<u64> = 0..150;
 const FAULTY_TIME: Duration = Duration::from_secs(12);
 const SCRUB_INTERVAL_MS: u64 = 4000;
+const RETENTION_MS: u64 = 6000;
 const SHAPES: &[&[&str]] = &[
     &[BOTH, BOTH, BOTH],
     &[BOTH, BOTH, BOTH],
@@ -171,11 +175,31 @@ async fn run_cluster() {
         ("log.scrub.interval.ms", &scrub_interval),
         ("leader.imbalance.check.interval.seconds", "1"),
     ];
+    let cleaning = [
+        ("log.retention.check.interval.ms", "700"),
+        ("log.roll.ms", "900"),
+        ("log.cleaner.backoff.ms", "600"),
+        ("log.cleaner.min.cleanable.ratio", "0.1"),
+        ("log.cleaner.delete.retention.ms", "2000"),
+        ("log.cleaner.dedupe.buffer.size", random.choice(["30000", "1000000"]).unwrap()),
+    ];
+    let settings = [&settings[..], &cleaning, SHORT_SESSIONS, &[RACKS, RACK_AWARE]].concat();
     let sim = Rc::new(Sim::new(random.choice(SHAPES).unwrap(), &settings));
     sim.nodes.iter().for_each(|node| node.machine.set_clock_rate(0.95 + random.f64() / 10.0));
     sim.start_all().await;
-    let spec =
-        TopicSpec { name: TOPIC.into(), partitions: random.i32(1..=3), replication_factor: 3, ..TopicSpec::default() };
+    let (is_compacted, expires) = (random.u8(..3) == 0, random.u8(..3) == 0);
+    let retention_ms = if expires { RETENTION_MS.to_string() } else { "-1".into() };
+    let settings = owned(&[
+        ("cleanup.policy", if is_compacted { "compact,delete" } else { "delete" }),
+        ("retention.ms", &retention_ms),
+    ]);
+    let spec = TopicSpec {
+        name: TOPIC.into(),
+        partitions: random.i32(1..=3),
+        replication_factor: 3,
+        settings,
+        ..TopicSpec::default()
+    };
     sim.client.create_topic(&spec).await.unwrap();
     let workload = Workload {
         topic: TOPIC.into(),
@@ -184,12 +208,23 @@ async fn run_cluster() {
         records_per_batch: random.usize(1..=4),
         message_bytes: random.usize(20..600),
         large_batch_every: Some(60),
+        // The brokers' clocks drift from the checker's.
+        cleanup: Cleanup { is_compacted, retention: expires.then_some(ms(RETENTION_MS / 2)) },
+        rack: random.choice([None, Some("a"), Some("b")]).unwrap().map(String::from),
+        commits: true,
     };
+    let (team, protocol) =
+        (Team::new(&sim.client, "members"), random.choice([Protocol::Classic, Protocol::Consumer]).unwrap());
+    let mut members: Vec<_> = [None, None, Some("static")].into_iter().map(|id| team.add(protocol, id)).collect();
     let checker = Checker::start(sim.client.clone(), workload, PATIENCE).await.unwrap();
 
     let (bad_disk, write_faults) = (random.choice(sim.brokers()).unwrap(), vec![Cell::new(false); sim.nodes.len()]);
     let nemesis = Nemesis { sim: &sim, bad_disk, write_faults, has_damage: Cell::new(false) };
-    join(nemesis.strike_repeatedly(), nemesis.strike_repeatedly()).await;
+    let replace_a_member = async {
+        sleep(FAULTY_TIME.mul_f64(random.f64())).await;
+        members[0] = team.add(protocol, None);
+    };
+    join3(nemesis.strike_repeatedly(), nemesis.strike_repeatedly(), replace_a_member).await;
     for node in &sim.nodes {
         node.machine.fail_next_write(None);
         node.machine.cut_power_after_disk_steps(None);
@@ -205,14 +240,23 @@ async fn run_cluster() {
         if nemesis.has_damage.get() {
             sleep(ms(SCRUB_INTERVAL_MS * 2)).await;
         }
+        await_even_shares(&Vec::from_iter(&members), spec.partitions as usize).await;
         sim.await_whole_isrs(TOPIC).await;
         findings
     };
     let findings = ringwake_runtime::sync::race(converge, keep_running).await;
-    let on_every_replica = sim.stop_and_compare_replicas().await;
-    assert_eq!(on_every_replica.len(), findings.ends.len());
-    for ((name, records), end) in on_every_replica.iter().zip(findings.ends) {
-        assert!(records.len() as i64 >= end.0, "a replica of {name} ends at {}, short of {end}", records.len());
+    members.clear();
+    let all_replicas = sim.stop_and_compare_replicas().await;
+    for (index, end) in findings.ends.iter().enumerate() {
+        let of_partition = all_replicas.iter().filter(|(name, _)| name.starts_with(&format!("{TOPIC}-{index}.")));
+        let ends: Vec<_> = of_partition.flat_map(|(_, replicas)| replicas).map(|replica| replica.offsets.end).collect();
+        assert!(
+            ends.iter().all(|own| own >= end) && (ends.len() == 3 || expires),
+            "{index} ends at {ends:?}, not {end}"
+        );
+    }
+    if findings.records_from_followers > 0 {
+        events::note("follower_reads");
     }
     assert_eq!(events::count("unclean_election") + events::count("refused_truncation"), 0);
 }
@@ -261,7 +305,10 @@ fn random_faults_lose_nothing() {
          simulation random_faults_lose_nothing -- --nocapture",
         failed[0]
     );
-    for event in ["election", "controller_election", "truncation", "repair", "isr_shrink", "isr_expand"] {
+    let replication = ["election", "controller_election", "truncation", "repair", "isr_shrink", "isr_expand"];
+    for event in
+        replication.into_iter().chain(["retention", "compaction", "fresh_start", "member_expiry", "follower_reads"])
+    {
         assert!(chosen.is_some() || totals.contains_key(event), "no {event} happened, so that path went untested");
     }
 }

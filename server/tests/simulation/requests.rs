@@ -1,15 +1,20 @@
 //! Single requests to one chosen broker, with no retries and no routing.
 
 use bytes::Bytes;
+use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
-use kafka_protocol::messages::{FetchRequest, ListOffsetsRequest, ProduceRequest};
+use kafka_protocol::messages::{
+    DeleteRecordsRequest, FetchRequest, IncrementalAlterConfigsRequest, ListOffsetsRequest, ProduceRequest,
+};
 use kafka_protocol::protocol::Request;
+use ringwake_runtime::wall_clock_ms;
 use ringwake_wire::ErrorCode;
 use ringwake_wire::batch::{BatchBuilder, Entry, Sequence};
 use ringwake_wire::client::Connection;
-use ringwake_wire::codec::topic_name;
+use ringwake_wire::codec::{text, topic_name};
 
 use crate::cluster::{TOPIC, address};
 
@@ -61,7 +66,7 @@ pub fn values_in(records: Option<Bytes>) -> Vec<String> {
     for entry in Entry::parse_fetched(records.expect("a record set is never null")).unwrap() {
         entry
             .batch
-            .for_each_record(|record, _| values.push(String::from_utf8_lossy(record.value.unwrap()).into()))
+            .for_each_record(|record, _| values.push(String::from_utf8_lossy(record.value.unwrap_or(b"-")).into()))
             .unwrap();
     }
     values
@@ -89,4 +94,47 @@ pub async fn offset_at(broker: i32, timestamp: i64) -> Answer<i64> {
 
 pub async fn latest(broker: i32) -> Answer<i64> {
     offset_at(broker, -1).await
+}
+
+pub async fn earliest(broker: i32) -> Answer<i64> {
+    offset_at(broker, -2).await
+}
+
+/// A batch of `key=value` items, written now. An item without `=` is a tombstone.
+pub fn keyed(items: &[&str], sequence: Option<Sequence>) -> Bytes {
+    let mut batch = BatchBuilder::new(0);
+    for item in items {
+        let (key, value) = (item.split('=').next().unwrap().as_bytes(), [item.as_bytes()]);
+        batch.push_keyed(wall_clock_ms(), Some(key), item.contains('=').then_some(&value));
+    }
+    batch.finish(sequence)
+}
+
+pub async fn put(broker: i32, items: &[&str]) -> Answer<i64> {
+    produce_to(broker, TOPIC, ALL, keyed(items, None)).await
+}
+
+pub async fn delete_records(broker: i32, below: i64) -> Answer<i64> {
+    let partitions = vec![DeleteRecordsPartition::default().with_offset(below)];
+    let topic = DeleteRecordsTopic::default().with_name(topic_name(TOPIC)).with_partitions(partitions);
+    let request = DeleteRecordsRequest::default().with_topics(vec![topic]).with_timeout_ms(1000);
+    let partition = &call(broker, &request).await?.topics[0].partitions[0];
+    outcome(partition.error_code, partition.low_watermark)
+}
+
+/// Kafka's number for a kind of resource, and its name.
+pub type Resource<'a> = (i8, &'a str);
+pub const THE_TOPIC: Resource<'_> = (2, TOPIC);
+pub const EVERY_BROKER: Resource<'_> = (4, "");
+
+/// Sets a setting, or with `None` deletes it.
+pub async fn alter(broker: i32, (kind, resource): Resource<'_>, name: &str, value: Option<&str>) -> Answer<()> {
+    let edit = AlterableConfig::default().with_name(text(name)).with_value(value.map(text));
+    let resource = AlterConfigsResource::default().with_resource_type(kind).with_resource_name(text(resource));
+    let resources = vec![resource.with_configs(vec![edit.with_config_operation(value.is_none().into())])];
+    outcome(
+        call(broker, &IncrementalAlterConfigsRequest::default().with_resources(resources)).await?.responses[0]
+            .error_code,
+        (),
+    )
 }

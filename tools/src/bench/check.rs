@@ -39,7 +39,7 @@ pub fn run(Options { bootstrap_server, rate, duration }: Options) -> anyhow::Res
                 interval: Duration::from_secs(records.into()) / rate,
                 records_per_batch: records as usize,
                 message_bytes: MESSAGE_BYTES,
-                large_batch_every: None,
+                ..Workload::default()
             };
             let checker = Checker::start(cluster.clone(), workload, PATIENCE).await?;
             eprintln!("Checking with topic {topic}");

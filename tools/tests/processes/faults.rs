@@ -82,6 +82,8 @@ fn under_load(faults: impl AsyncFnOnce(&Run) + 'static) {
             records_per_batch: 4,
             message_bytes: 1024,
             large_batch_every: Some(50),
+            commits: true,
+            ..Workload::default()
         };
         let checker = Checker::start(client.clone(), workload, PATIENCE).await.unwrap();
         let run = Run { brokers: brokers.into(), client, checker };

@@ -26,7 +26,7 @@ async fn write_and_read(client: Rc<Cluster>) {
     Cluster::retry(PATIENCE, async || client.create_topic(&spec).await).await.unwrap();
     let (topic, producers, interval) = (spec.name, vec![Acks::All], Duration::from_millis(2));
     let workload =
-        Workload { topic, producers, interval, records_per_batch: 256, message_bytes: 1024, large_batch_every: None };
+        Workload { topic, producers, interval, records_per_batch: 256, message_bytes: 1024, ..Workload::default() };
     let checker = Checker::start(client, workload, PATIENCE).await.unwrap();
     while checker.acknowledged() < BATCHES * 256 {
         sleep(interval).await;

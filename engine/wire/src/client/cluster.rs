@@ -30,6 +30,7 @@ const ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
 const METADATA_TIMEOUT: Duration = Duration::from_millis(500);
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
 const LATEST: i64 = -1;
+const EARLIEST: i64 = -2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PartitionInfo {
@@ -135,7 +136,7 @@ impl Cluster {
         Ok(connection)
     }
 
-    async fn ask<R: Request>(
+    pub(super) async fn ask<R: Request>(
         &self,
         address: Address,
         limit: Duration,
@@ -151,7 +152,11 @@ impl Cluster {
         })
     }
 
-    async fn ask_any<R: Request>(&self, limit: Duration, build: impl Fn(i16) -> R) -> io::Result<R::Response> {
+    pub(super) async fn ask_any<R: Request>(
+        &self,
+        limit: Duration,
+        build: impl Fn(i16) -> R,
+    ) -> io::Result<R::Response> {
         let turn = self.asked.get();
         let known: Vec<_> = self.bootstrap.iter().chain(self.brokers.borrow().values()).cloned().collect();
         let answer = self.ask(known[turn % known.len()].clone(), limit, build).await;
@@ -269,6 +274,10 @@ impl Cluster {
     /// The end of what is committed, and the epoch of the leader that said so.
     pub async fn latest_offset(&self, topic: &str, partition: i32) -> Result<(Offset, Epoch), ClientError> {
         self.offset_at(topic, partition, LATEST).await
+    }
+
+    pub async fn earliest_offset(&self, topic: &str, partition: i32) -> Result<Offset, ClientError> {
+        self.offset_at(topic, partition, EARLIEST).await.map(|(offset, _)| offset)
     }
 
     /// Asks the leader for the first offset at or after `timestamp`, which may be one of Kafka's special values.

@@ -19,8 +19,9 @@ use crate::frame::FrameReader;
 
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// Later versions of Produce and Fetch name topics by id.
-const LAST_VERSION_WITH_NAMES: i16 = 12;
+/// Later versions of these name topics by id, or ask about several groups.
+const LAST_VERSIONS_WITH_NAMES: [(ApiKey, i16); 4] =
+    [(ApiKey::Produce, 12), (ApiKey::Fetch, 12), (ApiKey::OffsetCommit, 9), (ApiKey::OffsetFetch, 7)];
 
 #[derive(Default)]
 struct Shared {
@@ -54,8 +55,8 @@ impl Connection {
 
     /// The newest version that both sides know.
     pub fn version<R: Request>(&self) -> i16 {
-        let by_name = [ApiKey::Produce as i16, ApiKey::Fetch as i16].contains(&R::KEY);
-        let ours = if by_name { LAST_VERSION_WITH_NAMES } else { R::VERSIONS.max };
+        let by_name = LAST_VERSIONS_WITH_NAMES.iter().find(|(key, _)| *key as i16 == R::KEY);
+        let ours = by_name.map_or(R::VERSIONS.max, |(_, version)| *version);
         self.max_versions.get(&R::KEY).map_or(R::VERSIONS.min, |theirs| ours.min(*theirs))
     }
 

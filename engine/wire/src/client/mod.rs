@@ -2,9 +2,11 @@
 
 mod cluster;
 mod connection;
+mod group;
 
 pub use cluster::{Cluster, PartitionInfo, TopicSpec};
 pub use connection::Connection;
+pub use group::{Group, Offsets};
 
 use crate::Refusal;
 

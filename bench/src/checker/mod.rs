@@ -1,9 +1,13 @@
 //! The loss checker: it writes and reads while something else injects faults, then holds the final log against all
 //! that was acknowledged and seen.
 
+mod commits;
+mod keys;
+mod ledger;
+
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use ringwake_runtime::{Task, now, random, sleep, sleep_until, spawn, timeout, wall_clock_ms};
@@ -12,9 +16,13 @@ use ringwake_wire::batch::BatchBuilder;
 use ringwake_wire::client::Cluster;
 
 use crate::Acks;
-use crate::consumer::Consumer;
+use crate::consumer::{Arrival, Consumer, Reading};
 use crate::message::{Payloads, STAMP_BYTES, Stamp};
 use crate::producer::{Outcome, Producer};
+use commits::Committer;
+use ledger::{Ledger, Seen, Sent};
+
+pub use ledger::Cleanup;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// A producer skips a partition that already has this many batches waiting.
@@ -22,7 +30,7 @@ const MAX_UNSENT: usize = 4;
 /// Now and then a batch is this many times its usual size, to take the paths for large appends.
 const LARGE_BATCH_FACTOR: usize = 40;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Workload {
     pub topic: String,
     /// One producer for each. Only those with `acks=all` are promised anything; the others add uncommitted records.
@@ -33,6 +41,11 @@ pub struct Workload {
     pub message_bytes: usize,
     /// One batch in this many is large.
     pub large_batch_every: Option<u64>,
+    pub cleanup: Cleanup,
+    /// The live consumer's.
+    pub rack: Option<String>,
+    /// Whether a group, named like the topic, commits offsets too.
+    pub commits: bool,
 }
 
 #[derive(Debug)]
@@ -41,31 +54,17 @@ pub struct Findings {
     /// The longest that any partition kept an `acks=all` producer waiting between two acknowledgements.
     pub longest_gap: Duration,
     pub ends: Vec<Offset>,
-}
-
-/// A batch as its producer knows it.
-struct Sent {
-    first: Stamp,
-    count: usize,
-    at: Instant,
+    pub records_from_followers: u64,
 }
 
 #[derive(Default)]
-struct PartitionLedger {
-    acknowledged: Vec<(Offset, Sent)>,
-    /// What the live consumer saw, by offset.
-    seen: Vec<Option<Stamp>>,
-    acknowledged_at: Option<Instant>,
-}
-
-#[derive(Default)]
-struct Ledger {
-    partitions: Vec<RefCell<PartitionLedger>>,
+struct Notes {
+    partitions: Vec<RefCell<Ledger>>,
     longest_gap: Cell<Duration>,
     violation: RefCell<Option<String>>,
 }
 
-impl Ledger {
+impl Notes {
     fn violate(&self, violation: String) {
         self.violation.borrow_mut().get_or_insert(violation);
     }
@@ -81,6 +80,34 @@ impl Ledger {
     }
 }
 
+/// A consumer with all that it has been given.
+struct Witness {
+    consumer: Consumer,
+    seen: Rc<[RefCell<Seen>]>,
+}
+
+impl Witness {
+    fn start(cluster: &Cluster, topic: &str, reading: Reading, payloads: Rc<Payloads>) -> Self {
+        let seen: Rc<[RefCell<Seen>]> = reading.from.iter().map(|_| RefCell::default()).collect();
+        let noted = seen.clone();
+        let consumer = Consumer::start(cluster, topic, reading, move |index, arrival| {
+            let mut seen = noted[index].borrow_mut();
+            match arrival {
+                Arrival::Record(offset, record) => {
+                    let stamp = record
+                        .value
+                        .map_or_else(|| keys::stamp_of_tombstone(record.key?), |value| payloads.read(value));
+                    let has_its_key = |stamp: &Stamp| record.key.is_none_or(|key| key == keys::key_of(*stamp));
+                    seen.records.insert(offset, stamp.filter(has_its_key));
+                }
+                Arrival::Expired(start) => seen.expiries.push((start, now())),
+                Arrival::OutOfRange(offset) => seen.expiries.push((offset + 1, now())),
+            }
+        });
+        Self { consumer, seen }
+    }
+}
+
 struct Writer {
     id: u32,
     producer: Producer<Sent>,
@@ -89,12 +116,16 @@ struct Writer {
 }
 
 impl Writer {
-    fn send(&self, partition: usize, count: usize, message_bytes: usize) {
+    fn send(&self, partition: usize, count: usize, workload: &Workload) {
         let number = self.next_numbers[partition].replace(self.next_numbers[partition].get() + count as u64);
-        let (first, mut batch) =
-            (Stamp { producer: self.id, number, due_us: 0 }, BatchBuilder::new(count * message_bytes));
-        for number in number..number + count as u64 {
-            self.payloads.push(&mut batch, wall_clock_ms(), Stamp { number, ..first }, message_bytes);
+        let (first, size) = (Stamp { producer: self.id, number, due_us: 0 }, workload.message_bytes);
+        let mut batch = BatchBuilder::new(count * size);
+        for stamp in (number..).take(count).map(|number| Stamp { number, ..first }) {
+            let key = keys::key_of(stamp);
+            match workload.cleanup.is_compacted.then_some(&key[..]) {
+                key @ Some(_) if keys::is_tombstone(stamp.number) => batch.push_keyed(wall_clock_ms(), key, None),
+                key => self.payloads.push(&mut batch, wall_clock_ms(), key, stamp, size),
+            }
         }
         self.producer.send(partition, batch, Sent { first, count, at: now() });
     }
@@ -105,7 +136,7 @@ impl Writer {
             let is_large = workload.large_batch_every.is_some_and(|every| random().is_multiple_of(every));
             if self.producer.unsent(partition) < MAX_UNSENT {
                 let count = workload.records_per_batch * if is_large { LARGE_BATCH_FACTOR } else { 1 };
-                self.send(partition, count, workload.message_bytes);
+                self.send(partition, count, &workload);
             }
             due += workload.interval;
             sleep_until(due).await;
@@ -116,11 +147,12 @@ impl Writer {
 pub struct Checker {
     cluster: Rc<Cluster>,
     workload: Workload,
-    ledger: Rc<Ledger>,
+    notes: Rc<Notes>,
     payloads: Rc<Payloads>,
     writers: Vec<Rc<Writer>>,
     writing: Vec<Task>,
-    consumer: Consumer,
+    live: Witness,
+    committer: Option<Rc<Committer>>,
     _polling: Vec<Task>,
 }
 
@@ -130,48 +162,51 @@ impl Checker {
         ensure!(workload.message_bytes >= STAMP_BYTES, "a message needs at least {STAMP_BYTES} bytes");
         let topic = &workload.topic;
         let count = Cluster::retry(patience, async || cluster.describe(topic).await).await?.len();
-        let ledger =
-            Rc::new(Ledger { partitions: (0..count).map(|_| RefCell::default()).collect(), ..Ledger::default() });
+        let notes = Rc::new(Notes { partitions: (0..count).map(|_| RefCell::default()).collect(), ..Notes::default() });
         let (payloads, mut writers) = (Rc::new(Payloads::new(workload.message_bytes)), vec![]);
         for (id, acks) in (0..).zip(workload.producers.clone()) {
-            let ledger = ledger.clone();
+            let notes = notes.clone();
             let on_outcome = move |partition, sent, outcome| {
                 if acks == Acks::All {
-                    ledger.note_outcome(partition, sent, outcome);
+                    notes.note_outcome(partition, sent, outcome);
                 }
             };
             let (producer, payloads) = (Producer::start(&cluster, topic, acks, on_outcome).await?, payloads.clone());
             writers.push(Rc::new(Writer { id, producer, next_numbers: vec![Cell::new(0); count], payloads }));
         }
-        let writing = writers.iter().map(|writer| spawn(writer.clone().keep_writing(workload.clone()))).collect();
+        let mut writing: Vec<_> =
+            writers.iter().map(|writer| spawn(writer.clone().keep_writing(workload.clone()))).collect();
         let polling =
-            (0..count).map(|index| spawn(poll_latest(cluster.fork(), topic.clone(), index, ledger.clone()))).collect();
-        let (seen, read) = (ledger.clone(), payloads.clone());
-        let consumer = Consumer::start(&cluster, topic, move |index, _, value| {
-            seen.partitions[index].borrow_mut().seen.push(read.read(value))
-        });
-        Ok(Self { cluster, workload, ledger, payloads, writers, writing, consumer, _polling: polling })
+            (0..count).map(|index| spawn(poll_latest(cluster.fork(), topic.clone(), index, notes.clone()))).collect();
+        let reading = Reading { rack: workload.rack.clone(), ..Reading::from_the_start(count) };
+        let live = Witness::start(&cluster, topic, reading, payloads.clone());
+        let committer = workload.commits.then(|| Rc::new(Committer::new(&cluster, topic)));
+        let commit = |(committer, notes): (Rc<Committer>, Rc<Notes>)| {
+            spawn(async move { notes.violate(committer.keep_committing().await) })
+        };
+        writing.extend(committer.clone().zip(Some(notes.clone())).map(commit));
+        Ok(Self { cluster, workload, notes, payloads, writers, writing, live, committer, _polling: polling })
     }
 
     /// How many records have been acknowledged with `acks=all`.
     pub fn acknowledged(&self) -> usize {
-        let count = |partition: &RefCell<PartitionLedger>| {
+        let count = |partition: &RefCell<Ledger>| {
             partition.borrow().acknowledged.iter().map(|(_, sent)| sent.count).sum::<usize>()
         };
-        self.ledger.partitions.iter().map(count).sum()
+        self.notes.partitions.iter().map(count).sum()
     }
 
     /// The longest gap since the last call.
     pub fn take_longest_gap(&self) -> Duration {
-        self.ledger.longest_gap.take()
+        self.notes.longest_gap.take()
     }
 
     /// Call it once faults have stopped. Every partition must then take a write within `patience`.
     pub async fn finish(mut self, patience: Duration) -> anyhow::Result<Findings> {
         self.writing.clear();
-        let (topic, partitions) = (&self.workload.topic, 0..self.ledger.partitions.len());
+        let (topic, partitions) = (&self.workload.topic, 0..self.notes.partitions.len());
         for writer in &self.writers {
-            partitions.clone().for_each(|partition| writer.send(partition, 1, self.workload.message_bytes));
+            partitions.clone().for_each(|partition| writer.send(partition, 1, &self.workload));
             let flushed = timeout(patience, writer.producer.flush()).await;
             flushed.with_context(|| format!("writes do not resume: {:?}", self.cluster.known_partitions(topic)))?;
         }
@@ -181,90 +216,50 @@ impl Checker {
                 Cluster::retry(patience, async || self.cluster.latest_offset(topic, index as i32).await).await?.0,
             );
         }
-        let logs: Rc<[RefCell<Vec<_>>]> = partitions.map(|_| RefCell::default()).collect();
-        let (read, payloads) = (logs.clone(), self.payloads.clone());
-        let reader = Consumer::start(&self.cluster, topic, move |index, _, value| {
-            read[index].borrow_mut().push(payloads.read(value))
-        });
-        for consumer in [&reader, &self.consumer] {
-            consumer.read_to(&ends, patience).await.map_err(|fault| anyhow!(fault))?;
+        let last = Witness::start(&self.cluster, topic, Reading::from_the_start(ends.len()), self.payloads.clone());
+        for witness in [&last, &self.live] {
+            witness.consumer.read_to(&ends, patience).await.map_err(|fault| anyhow!(fault))?;
         }
-        if let Some(violation) = self.ledger.violation.take() {
+        if let Some(committer) = &self.committer {
+            let looked = Cluster::retry(patience, async || committer.look().await).await;
+            looked
+                .context("the group has no coordinator")?
+                .into_iter()
+                .for_each(|violation| self.notes.violate(violation));
+        }
+        if let Some(violation) = self.notes.violation.take() {
             bail!(violation);
         }
-        for (index, (ledger, log)) in self.ledger.partitions.iter().zip(logs.iter()).enumerate() {
-            compare(&ledger.borrow(), &log.borrow(), &self.workload.producers)
-                .with_context(|| format!("partition {index}"))?;
+        let Workload { producers, cleanup, .. } = &self.workload;
+        for index in partitions {
+            let (ledger, last) = (self.notes.partitions[index].borrow(), last.seen[index].borrow());
+            let judged = ledger.judge(&self.live.seen[index].borrow(), &last, producers, *cleanup);
+            let judged =
+                judged.and_then(|()| if cleanup.is_compacted { ledger.check_deletions(&last) } else { Ok(()) });
+            judged.with_context(|| format!("partition {index}"))?;
         }
-        Ok(Findings { acknowledged: self.acknowledged(), longest_gap: self.take_longest_gap(), ends })
+        let records_from_followers = self.live.consumer.records_from_followers();
+        Ok(Findings {
+            acknowledged: self.acknowledged(),
+            longest_gap: self.take_longest_gap(),
+            ends,
+            records_from_followers,
+        })
     }
 }
 
-async fn poll_latest(cluster: Rc<Cluster>, topic: String, index: usize, ledger: Rc<Ledger>) {
+async fn poll_latest(cluster: Rc<Cluster>, topic: String, index: usize, notes: Rc<Notes>) {
     let mut highest = Offset(0);
     loop {
         // The client never goes back to an older epoch, so neither may the offset.
         if let Ok((latest, epoch)) = cluster.latest_offset(&topic, index as i32).await {
             if latest < highest {
-                ledger.violate(format!(
+                notes.violate(format!(
                     "partition {index}: the latest offset shrank from {highest} to {latest} in epoch {epoch}"
                 ));
             }
             highest = latest;
         }
         sleep(POLL_INTERVAL).await;
-    }
-}
-
-fn compare(ledger: &PartitionLedger, log: &[Option<Stamp>], producers: &[Acks]) -> anyhow::Result<()> {
-    let mut next_numbers = vec![0; producers.len()];
-    for (offset, stamp) in log.iter().enumerate() {
-        let stamp = stamp.filter(|stamp| (stamp.producer as usize) < producers.len());
-        let Stamp { producer, number, .. } =
-            stamp.with_context(|| format!("offset {offset} holds what nobody sent"))?;
-        let next = std::mem::replace(&mut next_numbers[producer as usize], number + 1);
-        if producers[producer as usize].is_idempotent() {
-            ensure!(
-                number == next,
-                "offset {offset} holds message {number} of producer {producer}, where {next} was due"
-            );
-        }
-    }
-    for (offset, Sent { first, count, .. }) in &ledger.acknowledged {
-        for (offset, number) in (offset.0 as usize..).zip(first.number..).take(*count) {
-            let (sent, found) = (Stamp { number, ..*first }, log.get(offset).copied().flatten());
-            ensure!(found == Some(sent), "{sent:?} was acknowledged at offset {offset}, which holds {found:?}");
-        }
-    }
-    for (offset, (seen, found)) in ledger.seen.iter().zip(log).enumerate() {
-        ensure!(seen == found, "offset {offset} was seen as {seen:?} and later as {found:?}");
-    }
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn stamps(numbers: &[u64]) -> Vec<Option<Stamp>> {
-        numbers.iter().map(|number| Some(Stamp { producer: 0, number: *number, due_us: 0 })).collect()
-    }
-
-    /// Messages 0 and 1 were acknowledged at `offset`.
-    fn check(offset: i64, seen: &[u64], log: &[u64]) -> String {
-        let at = ringwake_runtime::sim::run(0, async { now() }).0;
-        let acknowledged = vec![(Offset(offset), Sent { first: stamps(&[0])[0].unwrap(), count: 2, at })];
-        let ledger = PartitionLedger { acknowledged, seen: stamps(seen), acknowledged_at: None };
-        compare(&ledger, &stamps(log), &[Acks::All]).err().map(|error| error.to_string()).unwrap_or_default()
-    }
-
-    #[test]
-    fn finds_each_kind_of_violation() {
-        assert_eq!(check(0, &[0, 1], &[0, 1, 2]), "");
-        assert!(check(0, &[], &[0]).contains("acknowledged at offset 1, which holds None"));
-        assert!(check(1, &[], &[0, 1, 2]).contains("acknowledged at offset 1"));
-        assert!(check(0, &[], &[0, 1, 1]).contains("message 1 of producer 0, where 2 was due"));
-        assert!(check(0, &[], &[1, 0]).contains("message 1 of producer 0, where 0 was due"));
-        assert!(check(0, &[0, 1, 7], &[0, 1, 2]).contains("offset 2 was seen as"));
     }
 }
