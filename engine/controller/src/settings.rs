@@ -39,6 +39,8 @@ pub enum Kind {
     Word(&'static [&'static str]),
     /// Of these words, or of any if none is given.
     List(&'static [&'static str]),
+    /// `*`, or a list of `PARTITION:BROKER`.
+    Replicas,
 }
 
 #[derive(Debug)]
@@ -97,8 +99,8 @@ pub static TOPIC_SETTINGS: &[Setting] = &[
     setting("segment.jitter.ms", "log.roll.jitter.ms", Kind::Long(0), "0"),
     // These count only beside a feature that Ringwake lacks. Tools copy them from topic to topic.
     setting("errors.deadletterqueue.group.enable", "", Kind::Off, "false"),
-    setting("follower.replication.throttled.replicas", "", Kind::List(&[]), ""),
-    setting("leader.replication.throttled.replicas", "", Kind::List(&[]), ""),
+    setting("follower.replication.throttled.replicas", "", Kind::Replicas, ""),
+    setting("leader.replication.throttled.replicas", "", Kind::Replicas, ""),
     setting("local.retention.bytes", "log.local.retention.bytes", Kind::Long(-2), "-2"),
     setting("local.retention.ms", "log.local.retention.ms", Kind::Long(-2), "-2"),
     setting("remote.copy.lag.bytes", "log.remote.copy.lag.bytes", Kind::Long(-1), "-1"),
@@ -158,6 +160,17 @@ impl Kind {
                 _ => Err(format!("{value:?} is not a number from 0 to 1")),
             },
             Self::Word(words) => word(words, value),
+            Self::Replicas => {
+                let is_pair = |item: &str| {
+                    item.split_once(':').is_some_and(|(a, b)| a.parse::<u32>().and(b.parse::<u32>()).is_ok())
+                };
+                let is_valid = value == "*" || list_items(value).all(is_pair);
+                if is_valid {
+                    Self::List(&[]).check(value)
+                } else {
+                    Err(format!("{value:?} is not * or a list of PARTITION:BROKER"))
+                }
+            }
             Self::List([]) => Ok(list_items(value).collect::<Vec<_>>().join(",")),
             Self::List(words) => {
                 let mut items = vec![];

@@ -58,23 +58,20 @@ impl Log {
     /// Asks for a chore and waits until `is_done`. False if the disk is full or the log is deleted first.
     pub(crate) async fn await_chore(
         self: &Rc<Self>,
-        ask: impl FnOnce(&mut Chores),
+        ask: impl Fn(&mut Chores),
         is_done: impl Fn(&State) -> bool,
     ) -> bool {
-        {
-            let state = &mut *self.state.borrow_mut();
-            if is_done(state) {
-                return true;
+        let is_over =
+            |state: &State| is_done(state) || state.deleted || !state.chores.running || self.store.is_short_of_space();
+        // Twice, since the same chore may be under way already, with an earlier goal.
+        for _ in 0..2 {
+            if !is_done(&self.state.borrow()) {
+                ask(&mut self.state.borrow_mut().chores);
+                self.start_chores(&mut self.state.borrow_mut());
+                self.store.progress.wait_until(|| is_over(&self.state.borrow())).await;
             }
-            ask(&mut state.chores);
-            self.start_chores(state);
         }
-        let outcome = || {
-            let state = self.state.borrow();
-            (is_done(&state) || state.deleted || !state.chores.running || self.store.is_short_of_space())
-                .then(|| is_done(&state))
-        };
-        self.store.progress.wait_for(outcome).await
+        is_done(&self.state.borrow())
     }
 
     /// Runs `change` in this log's turn. `None` if the log is deleted first.

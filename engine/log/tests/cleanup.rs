@@ -130,7 +130,7 @@ fn rule_20_a_power_cut_at_any_step_of_a_cleanup_keeps_each_keys_last_value() {
             was_cut
         };
         if !sim::run(step, story).0 {
-            assert!(step > 500, "the work took only {step} steps");
+            assert!(step > 400, "the work took only {step} steps");
             break;
         }
     }

@@ -36,6 +36,8 @@ pub struct FetchedPartition {
     pub error_code: i16,
     pub high_watermark: Offset,
     pub log_start: Offset,
+    /// Whether the list of aborted transactions is empty, and not null.
+    pub lists_aborted: bool,
     /// The replica that the client should read from instead.
     pub preferred_replica: Option<NodeId>,
     pub current_leader: Option<(NodeId, Epoch)>,
@@ -104,7 +106,11 @@ impl Writer {
         if self.version >= 5 {
             self.out().put_i64(partition.log_start.0);
         }
-        self.length(0);
+        match (partition.lists_aborted, self.flexible()) {
+            (true, _) => self.length(0),
+            (false, true) => self.out().put_u8(0),
+            (false, false) => self.out().put_i32(-1),
+        }
         if self.version >= 11 {
             self.out().put_i32(partition.preferred_replica.map_or(-1, |node| node.0));
         }

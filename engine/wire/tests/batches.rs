@@ -87,7 +87,7 @@ fn each_fault_in_a_batch_has_its_error() {
     let good = plain(&[1, 2]);
     let set = |at: usize, byte: u8| altered(&good, |bytes| bytes[at] = byte);
     let cases = [
-        (good.slice(..30), ErrorCode::CorruptMessage),
+        (good.slice(..30), ErrorCode::InvalidRecord),
         ([&good[..], &good[..]].concat().into(), ErrorCode::InvalidRecord),
         (set(7, 1), ErrorCode::InvalidRecord),
         (set(16, 1), ErrorCode::InvalidRecord),
@@ -131,6 +131,7 @@ fn encode_both_ways(version: i16, sizes: &[usize], hinted: bool) -> (Vec<u8>, Ve
     let current_leader = hinted.then_some((NodeId(2), Epoch(4)));
     let partitions = vec![FetchedPartition {
         preferred_replica: None,
+        lists_aborted: true,
         index: 1,
         error_code: 6,
         high_watermark: Offset(8),

@@ -162,6 +162,9 @@ fn topic_defaults(given: &mut Properties) -> Result<Settings, ConfigError> {
         ("log.roll.hours", "log.roll.ms", 60 * MINUTE_MS, 1),
     ] {
         let count = given.number(key, least..=i32::MAX)?;
+        if key.ends_with("hours") {
+            given.or(key, count, 7 * 24);
+        }
         defaults.extend(count.map(|count| (in_ms.into(), (i64::from(count) * unit_ms).max(-1).to_string())));
     }
     for setting in TOPIC_SETTINGS.iter().filter(|setting| ![MIN_ISR, UNCLEAN_ELECTION].contains(&setting.name)) {

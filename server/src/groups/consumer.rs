@@ -206,7 +206,9 @@ impl Consumer {
             }
         }
         let subscribes_anew = changed.as_ref().is_some_and(|after| {
-            before.is_none_or(|before| (&before.topics, &before.pattern) != (&after.topics, &after.pattern))
+            let nothing = Profile::default();
+            let before = before.unwrap_or(&nothing);
+            (&before.topics, &before.pattern) != (&after.topics, &after.pattern)
         });
         let must_save = changed.is_some() || predecessor.is_some();
         if let Some(old_id) = predecessor {
@@ -226,6 +228,7 @@ impl Consumer {
         if self.epoch > self.assignment_epoch {
             self.assign(turn);
         }
+        let missed_an_answer = beat.epoch != self.members[id].epoch;
         let (has_moved, has_new_share) = self.reconcile(turn, id, beat.owned.as_ref());
         let member = self.members.get_mut(id).expect("it has joined");
         member.heard(turn);
@@ -237,7 +240,7 @@ impl Consumer {
         Ok(Standing {
             epoch: member.epoch,
             interval_ms: if is_waiting { usual_ms.min(WAITING_INTERVAL_MS) } else { usual_ms },
-            assignment: (is_whole || has_new_share || beat.epoch != member.epoch)
+            assignment: (is_whole || has_new_share || missed_an_answer)
                 .then(|| member.assigned.keys().copied().collect()),
         })
     }
@@ -296,6 +299,9 @@ impl Consumer {
         if !ids.is_empty() {
             self.emptied_ms = self.members.is_empty().then_some(turn.now_ms);
             self.refresh(turn, true);
+            if self.members.is_empty() {
+                self.assign(turn);
+            }
         }
     }
 

@@ -124,7 +124,7 @@ impl Consumer {
         };
         self.members.values().all(|member| member.profile.classic.is_some()).then_some(())?;
         let mut group = Classic::default();
-        (group.protocol_type, group.generation) = (Some(CONSUMER_TYPE.into()), self.epoch);
+        (group.protocol_type, group.generation) = (Some(CONSUMER_TYPE.into()), self.assignment_epoch);
         (group.leader, group.members) =
             (self.members.keys().next()?.clone(), self.members.iter().map(convert).collect::<Option<_>>()?);
         group.protocol = group.chosen_protocol();

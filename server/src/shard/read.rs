@@ -68,7 +68,8 @@ impl Shard {
 
     async fn replica_of(&self, id: PartitionId, expected: Epoch, may_follow: bool) -> Result<Rc<Partition>, Refusal> {
         self.changed.wait_until(|| !self.opening.borrow().contains(&id) || self.store.is_short_of_space()).await;
-        let current = self.image.borrow().partition(id).map(|(_, state)| state.epoch).filter(|_| expected.0 >= 0);
+        let current =
+            self.image.borrow().partition(id).map(|(_, state)| state.epoch).filter(|_| expected != Epoch::NONE);
         match self.partition(id) {
             _ if current.is_some_and(|current| expected < current) => Err(ErrorCode::FencedLeaderEpoch.into()),
             _ if current.is_some_and(|current| expected > current) => Err(ErrorCode::UnknownLeaderEpoch.into()),

@@ -82,8 +82,8 @@ impl Report {
     pub fn conclude(self) {
         let (mut failures, mut reasons) = (self.faults.len(), BTreeMap::<_, usize>::new());
         for Difference { answer, path, values: [kafka, ringwake], versions } in &self.differences {
-            if let Some(accepted) = accepted::find(&format!("{answer} {path}: kafka={kafka} ringwake={ringwake}")) {
-                *reasons.entry(accepted.reason).or_default() += 1;
+            if let Some(row) = accepted::find(&format!("{answer} {path}: kafka={kafka} ringwake={ringwake}")) {
+                *reasons.entry(row).or_default() += 1;
                 continue;
             }
             failures += 1;

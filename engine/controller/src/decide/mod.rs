@@ -11,4 +11,6 @@ pub use brokers::{Registration, register, set_defaults, set_fenced};
 pub use election::{Election, elect};
 pub use isr::change_isrs;
 pub use settings::{Alteration, Edit, alter_settings, edited};
-pub use topics::{Growth, Layout, NewTopic, check_topic_name, create_topics, delete_topic, grow_topics};
+pub use topics::{
+    Growth, Layout, METADATA_TOPIC, NewTopic, check_topic_name, create_topics, delete_topic, grow_topics,
+};

@@ -68,7 +68,7 @@ pub fn edited(resource: &Resource, mut settings: Settings, edits: &[(String, Edi
         let (current, given) = (settings.get(name).map_or(default, String::as_str), check(given)?);
         let value = match edit {
             Edit::Set(_) => given,
-            _ if !matches!(kind, Kind::List(_)) => {
+            _ if !matches!(kind, Kind::List(_) | Kind::Replicas) => {
                 return Err(invalid(name, "only a list can be added to or taken from"));
             }
             Edit::Append(_) => check(&format!("{current},{}", without(&given, current)))?,

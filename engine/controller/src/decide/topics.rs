@@ -11,6 +11,7 @@ use super::placement::Placer;
 use crate::settings::Settings;
 use crate::{Image, Partition, Record, Topic};
 
+pub const METADATA_TOPIC: &str = "__cluster_metadata";
 const MAX_NAME_LENGTH: usize = 249;
 const MAX_PARTITIONS_PER_REQUEST: usize = 10_000;
 const MAX_PARTITIONS: usize = 200_000;
@@ -178,6 +179,9 @@ impl<'a> Creation<'a> {
     fn check_name(&self, name: &str) -> Result<(), Refusal> {
         check_topic_name(name)?;
         match self.names.get(&collision_key(name)) {
+            _ if name == METADATA_TOPIC => {
+                Err(Refusal::new(ErrorCode::InvalidRequest, "that name stands for the controller's log"))
+            }
             Some(taken) if taken == name => {
                 Err(Refusal::new(ErrorCode::TopicAlreadyExists, format!("topic '{name}' already exists")))
             }

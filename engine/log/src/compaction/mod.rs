@@ -12,6 +12,7 @@ use ringwake_wire::Offset;
 
 pub use progress::Progress;
 
+use crate::ReadError;
 use crate::log::Log;
 
 #[derive(Clone, Copy, Debug)]
@@ -65,8 +66,9 @@ impl Log {
             if !is_needed || self.damaged().iter().any(|range| range.start < target) || !self.seal_below(target).await {
                 return;
             }
-            if let Err(cause) = pass::run(self, target, purge_below.unwrap_or_default(), key_bytes).await {
-                return tracing::warn!("{}: compaction is put off: {cause}", self.directory.display());
+            match pass::run(self, target, purge_below.unwrap_or_default(), key_bytes).await {
+                Ok(()) | Err(pass::PutOff::Read(ReadError::Expired)) => {}
+                Err(cause) => return tracing::warn!("{}: compaction is put off: {cause}", self.directory.display()),
             }
         }
     }

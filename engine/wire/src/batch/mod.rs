@@ -82,7 +82,8 @@ impl Batch {
         if bytes.is_empty() {
             return invalid("a partition's data must hold one record batch");
         }
-        let (base_offset, _, body) = split_batch(&mut bytes).ok_or_else(|| corrupt("the batch is cut short"))?;
+        let (base_offset, _, body) =
+            split_batch(&mut bytes).ok_or_else(|| Refusal::new(ErrorCode::InvalidRecord, "the batch is cut short"))?;
         if body.first().is_some_and(|magic| *magic < MAGIC) {
             return invalid("only record batches of magic 2 are accepted");
         }
@@ -101,7 +102,8 @@ impl Batch {
         } else if batch.attributes() & TRANSACTIONAL != 0 {
             return Err(Refusal::new(ErrorCode::InvalidTxnState, "transactions are not supported"));
         } else if batch.attributes() & LOG_APPEND_TIME != 0 {
-            return Err(Refusal::new(ErrorCode::InvalidTimestamp, "a producer may not set LogAppendTime"));
+            // The topic decides the timestamp type, and not a tool that copies batches from another.
+            batch = batch.with_create_time();
         }
         let (mut next_delta, mut in_order, mut max_timestamp) = (0, true, -1);
         batch.for_each_record(|record, timestamp| {

@@ -34,6 +34,12 @@ impl Batch {
         Self::sealed(body, now_ms)
     }
 
+    pub(super) fn with_create_time(&self) -> Self {
+        let mut body = self.body.to_vec();
+        (&mut body[ATTRIBUTES..]).put_i16(self.attributes() & !LOG_APPEND_TIME);
+        Self::sealed(body, i64::from_be_bytes(self.field(MAX_TIMESTAMP)))
+    }
+
     pub fn with_codec(&self, codec: Codec, level: Option<i32>) -> Result<Self, Refusal> {
         Ok(Self::sealed(self.body_with(&self.records()?, codec, level), self.max_timestamp))
     }

@@ -68,6 +68,8 @@ fn is_name(text: &str) -> bool {
 
 /// A version that is too new gets a version-0 answer, from which the client picks another.
 pub fn refuse_version(correlation_id: i32) -> PendingAnswer {
-    let parts = encode_response(correlation_id, 0, &advertised().with_error_code(ErrorCode::UnsupportedVersion.code()));
+    let mut refusal = advertised().with_error_code(ErrorCode::UnsupportedVersion.code());
+    refusal.api_keys.retain(|api| api.api_key == ApiKey::ApiVersions as i16);
+    let parts = encode_response(correlation_id, 0, &refusal);
     std::future::ready(parts.map(|parts| Answer { parts, memory: None })).boxed_local()
 }

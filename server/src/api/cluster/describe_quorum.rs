@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::describe_quorum_response::{Listener, Node, PartitionData, ReplicaState, TopicData};
 use kafka_protocol::messages::{DescribeQuorumRequest, DescribeQuorumResponse};
+use ringwake_controller::decide::METADATA_TOPIC;
 use ringwake_controller::protocol::{DescribeQuorum, QuorumVoter};
 use ringwake_runtime::{timeout, wall_clock_ms};
 use ringwake_wire::ErrorCode;
@@ -11,7 +12,6 @@ use ringwake_wire::codec::{text, topic_name};
 
 use crate::api::{Api, CONTROLLER_TIMEOUT, Context, admin_timeout};
 
-const METADATA_TOPIC: &str = "__cluster_metadata";
 const NODES_FROM: i16 = 2;
 
 impl Api for DescribeQuorumRequest {
@@ -40,7 +40,7 @@ impl Api for DescribeQuorumRequest {
             let heard_ms = voter.silent_for.map_or(-1, |silence| wall_clock_ms() - silence.as_millis() as i64);
             ReplicaState::default()
                 .with_replica_id(voter.node.0.into())
-                .with_replica_directory_id(voter.directory)
+                .with_replica_directory_id(if version >= NODES_FROM { voter.directory } else { Default::default() })
                 .with_log_end_offset(voter.entries.map_or(-1, |entries| entries as i64))
                 .with_last_fetch_timestamp(heard_ms)
                 .with_last_caught_up_timestamp(if voter.entries >= Some(quorum.committed_entries) {

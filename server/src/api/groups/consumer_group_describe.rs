@@ -56,7 +56,7 @@ fn describe(group: &Group, image: &Image) -> Result<DescribedGroup, Refusal> {
             .with_client_host(text(&profile.client.host))
             .with_subscribed_topic_names(profile.topics.iter().map(|name| topic_name(name)).collect())
             .with_subscribed_topic_regex(Some(text(&profile.pattern)))
-            .with_assignment(assignment(image, member.assigned.keys()))
+            .with_assignment(assignment(image, member.assigned.keys().chain(member.revoking.keys())))
             .with_target_assignment(assignment(image, &member.target))
             .with_member_type(profile.classic.is_none().into())
     });

@@ -37,7 +37,7 @@ impl Api for DescribeGroupsRequest {
     }
 }
 
-/// What members said and were given is shown only while it holds.
+/// What members said is shown only once the group has settled on a protocol.
 fn describe(group: &Group) -> Result<DescribedGroup, Refusal> {
     let Members::Classic(group) = &group.members else {
         return Err(not_found("there is no such group of the classic protocol"));
@@ -52,7 +52,7 @@ fn describe(group: &Group) -> Result<DescribedGroup, Refusal> {
             .with_member_metadata(
                 protocol.and_then(|protocol| member.terms.metadata(protocol)).cloned().unwrap_or_default(),
             )
-            .with_member_assignment(protocol.map(|_| member.assignment.clone()).unwrap_or_default())
+            .with_member_assignment(member.assignment.clone())
     });
     Ok(DescribedGroup::default()
         .with_group_state(group.state().into())

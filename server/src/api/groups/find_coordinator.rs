@@ -14,6 +14,8 @@ use crate::api::{Api, Context, error_fields};
 use crate::groups;
 
 const GROUP: i8 = 0;
+const TRANSACTION: i8 = 1;
+const SHARE: i8 = 2;
 const BATCHED_FROM: i16 = 4;
 const CREATION_WAIT: Duration = Duration::from_secs(2);
 
@@ -21,10 +23,12 @@ impl Api for FindCoordinatorRequest {
     const SERVED: RangeInclusive<i16> = 0..=6;
 
     async fn answer(self, context: &Context, version: i16) -> FindCoordinatorResponse {
-        let cause = if self.key_type == GROUP {
-            create_topic(context).await
-        } else {
-            "Ringwake has no transactions or share groups".into()
+        let refusal = match self.key_type {
+            GROUP => Refusal::new(ErrorCode::CoordinatorNotAvailable, create_topic(context).await),
+            TRANSACTION | SHARE => {
+                Refusal::new(ErrorCode::CoordinatorNotAvailable, "Ringwake has no transactions or share groups")
+            }
+            _ => Refusal::new(ErrorCode::InvalidRequest, "there is no such kind of coordinator"),
         };
         let image = context.shard.image();
         let find = |key: StrBytes| {
@@ -33,8 +37,7 @@ impl Api for FindCoordinatorRequest {
                 .and_then(|id| image.partition(id)?.1.leader);
             let found =
                 leader.and_then(|leader| Some((leader, image.brokers[&leader].listeners.get(&*context.listener)?)));
-            let (code, message) =
-                error_fields(&found.ok_or_else(|| Refusal::new(ErrorCode::CoordinatorNotAvailable, &cause)));
+            let (code, message) = error_fields(&found.ok_or_else(|| refusal.clone()));
             let answer = Coordinator::default().with_key(key).with_error_code(code).with_error_message(message);
             match found {
                 Some((leader, address)) => {

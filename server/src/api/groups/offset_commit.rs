@@ -26,7 +26,7 @@ impl Api for OffsetCommitRequest {
                 .await;
         let mut outcomes = outcomes.map(Vec::into_iter).map_err(|refusal| refusal.kind());
         let mut next_error = || outcomes.as_mut().map_or_else(|error| Some(*error), |outcomes| outcomes.next()?.err());
-        let topics = request.topics.iter().map(|topic| {
+        let topics = request.topics.iter().filter(|topic| !topic.partitions.is_empty()).map(|topic| {
             let partitions = topic.partitions.iter().map(|partition| {
                 OffsetCommitResponsePartition::default()
                     .with_partition_index(partition.partition_index)

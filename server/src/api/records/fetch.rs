@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::RangeInclusive;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -20,9 +21,11 @@ use super::fetch_session::{Session, Wanted};
 use crate::api::routing::{Hints, Outcomes, Route, find_topic, route, scatter};
 use crate::api::{Answer, Context, PendingAnswer};
 use crate::connection::PATIENCE;
+use crate::policy::Policy;
 use crate::shard::{Read, ReadOutcome, Reader, Watcher};
 
 pub const SERVED: RangeInclusive<i16> = 4..=18;
+const READ_COMMITTED: i8 = 1;
 const ZSTD_FROM: i16 = 10;
 const RACKS_FROM: i16 = 11;
 const HINTS_FROM: i16 = 16;
@@ -38,7 +41,8 @@ pub fn answer(context: Context, envelope: Envelope) -> PendingAnswer {
             Err(error) => (Fetched { error_code: error.code(), ..Fetched::default() }, None),
             Ok(mut session) => {
                 let (outcomes, memory) = read_enough(&context, &request, &session.wanted, version).await;
-                let fetched = respond(&context, &mut session, outcomes, version);
+                let fetched =
+                    respond(&context, &mut session, outcomes, request.isolation_level == READ_COMMITTED, version);
                 session.keep(&context);
                 (fetched, Some(memory))
             }
@@ -58,7 +62,12 @@ async fn read_enough(
 ) -> (Outcomes<ReadOutcome>, Charge) {
     let (shard, image) = (&context.shard, context.shard.image());
     let plan = |wanted: &Wanted| {
-        Ok((route(context, &image, find_topic(&image, &wanted.name, wanted.id), wanted.index)?, wanted.read))
+        let route = route(context, &image, find_topic(&image, &wanted.name, wanted.id), wanted.index)?;
+        let is_zstd = |policy: Rc<Policy>| matches!(policy.codec, Some((Codec::Zstd, _)));
+        match version < ZSTD_FROM && shard.policy(route.id.topic).is_some_and(is_zstd) {
+            true => Err(ErrorCode::UnsupportedCompressionType.into()),
+            false => Ok((route, wanted.read)),
+        }
     };
     let reads: Reads = wanted.iter().map(plan).collect();
     let reader: Reader = (version >= RACKS_FROM).then(|| request.rack_id.clone());
@@ -122,17 +131,18 @@ async fn wait_for_more(context: &Context, seen: BTreeMap<usize, Vec<(PartitionId
     timeout_at(deadline, select_all(seen.into_iter().map(watch))).await;
 }
 
-fn respond(context: &Context, session: &mut Session, outcomes: Outcomes<ReadOutcome>, version: i16) -> Fetched {
+fn respond(
+    context: &Context,
+    session: &mut Session,
+    outcomes: Outcomes<ReadOutcome>,
+    reads_committed: bool,
+    version: i16,
+) -> Fetched {
     let image = context.shard.image();
     let (mut hints, mut fetched) =
         (Hints::new(context, &image), Fetched { session_id: session.id, ..Fetched::default() });
-    let readable = |outcome: ReadOutcome| match () {
-        _ if outcome.is_ahead => Err(ErrorCode::OffsetNotAvailable.into()),
-        _ if version < ZSTD_FROM && outcome.entries.iter().any(|entry| entry.batch.codec() == Some(Codec::Zstd)) => {
-            Err(ErrorCode::UnsupportedCompressionType.into())
-        }
-        _ => Ok(outcome),
-    };
+    let readable =
+        |outcome: ReadOutcome| if outcome.is_ahead { Err(ErrorCode::OffsetNotAvailable.into()) } else { Ok(outcome) };
     let (mut outcomes, mut served) = (outcomes.into_iter(), vec![]);
     served.extend(session.wanted.extract_if(.., |wanted| {
         let (index, outcome) = (wanted.index, outcomes.next().expect("one for each").and_then(readable));
@@ -144,6 +154,7 @@ fn respond(context: &Context, session: &mut Session, outcomes: Outcomes<ReadOutc
             Ok(ReadOutcome { high_watermark, log_start, preferred_replica, entries, .. }) => FetchedPartition {
                 index,
                 error_code: 0,
+                lists_aborted: reads_committed,
                 high_watermark,
                 log_start,
                 preferred_replica,
@@ -153,6 +164,7 @@ fn respond(context: &Context, session: &mut Session, outcomes: Outcomes<ReadOutc
             Err(refusal) => FetchedPartition {
                 index,
                 error_code: refusal.code,
+                lists_aborted: matches!(refusal.kind(), ErrorCode::UnknownTopicOrPartition | ErrorCode::UnknownTopicId),
                 high_watermark: Offset(-1),
                 log_start: Offset(-1),
                 preferred_replica: None,

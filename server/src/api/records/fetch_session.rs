@@ -80,7 +80,8 @@ impl Session {
             request.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |partition| (topic, partition)));
         let mut changes = BTreeMap::new();
         for (place, (topic, partition)) in partitions.enumerate() {
-            let (epoch, offset) = (Epoch(partition.current_leader_epoch), Offset(partition.fetch_offset));
+            let (epoch, offset) =
+                (Epoch(partition.current_leader_epoch).max(Epoch::NONE), Offset(partition.fetch_offset));
             let read = Read { epoch, offset, max_bytes: partition.partition_max_bytes.max(0) as usize };
             changes.insert((topic.topic.clone(), id(topic.topic_id), partition.partition), Some((place, read)));
         }

@@ -14,7 +14,11 @@ impl Api for InitProducerIdRequest {
 
     async fn answer(self, context: &Context, _: i16) -> InitProducerIdResponse {
         let (shard, response) = (&context.shard, InitProducerIdResponse::default().with_producer_epoch(-1));
-        if self.transactional_id.is_some() {
+        if self.transactional_id.as_ref().is_some_and(|id| id.is_empty())
+            || (*self.producer_id == -1) != (self.producer_epoch == -1)
+        {
+            return response.with_error_code(ErrorCode::InvalidRequest.code());
+        } else if self.transactional_id.is_some() {
             return response.with_error_code(ErrorCode::CoordinatorNotAvailable.code());
         }
         // Ids from before a topic's deletion get laxer checks on newer topics, so they are given up when possible.

@@ -3,10 +3,13 @@
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
+use kafka_protocol::messages::TopicName;
+use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
 use kafka_protocol::messages::list_offsets_response::{ListOffsetsPartitionResponse, ListOffsetsTopicResponse};
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 use ringwake_wire::{Epoch, ErrorCode, Offset, PartitionId, Refusal};
 
+use crate::api::parse_each;
 use crate::api::routing::{find_topic, route, scatter_each};
 use crate::api::{Api, Context};
 use crate::shard::Shard;
@@ -15,6 +18,17 @@ const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
 const MAX_TIMESTAMP: i64 = -3;
 const EARLIEST_LOCAL: i64 = -4;
+const LATEST_TIERED: i64 = -5;
+const EARLIEST_PENDING_UPLOAD: i64 = -6;
+/// Each special time, with the first version that has it.
+const SPECIAL_TIMES: [(i64, i16); 6] = [
+    (LATEST, 0),
+    (EARLIEST, 0),
+    (MAX_TIMESTAMP, 7),
+    (EARLIEST_LOCAL, 8),
+    (LATEST_TIERED, 9),
+    (EARLIEST_PENDING_UPLOAD, 11),
+];
 const EPOCHS_FROM: i16 = 4;
 const OFFSET_NOT_AVAILABLE_FROM: i16 = 5;
 const NO_TIMESTAMP: i64 = -1;
@@ -23,18 +37,23 @@ impl Api for ListOffsetsRequest {
     const SERVED: RangeInclusive<i16> = 1..=11;
 
     async fn answer(self, context: &Context, version: i16) -> ListOffsetsResponse {
-        let (image, mut items) = (context.shard.image(), vec![]);
-        for wanted in &self.topics {
-            let topic = find_topic(&image, &wanted.name, None);
-            items.extend(wanted.partitions.iter().map(|partition| {
-                let question = (Epoch(partition.current_leader_epoch), partition.timestamp);
-                route(context, &image, topic, partition.partition_index).map(|route| (route, question))
-            }));
-        }
+        let image = context.shard.image();
+        let named =
+            self.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |partition| (&topic.name, partition)));
+        let parse = |(name, partition): (&TopicName, &ListOffsetsPartition)| {
+            let is_known = |(time, from): &(i64, i16)| *time == partition.timestamp && version >= *from;
+            if partition.timestamp < 0 && !SPECIAL_TIMES.iter().any(is_known) {
+                return Err(ErrorCode::UnsupportedVersion.into());
+            }
+            let route = route(context, &image, find_topic(&image, name, None), partition.partition_index)?;
+            Ok((route, (Epoch(partition.current_leader_epoch), partition.timestamp)))
+        };
+        let (keys, items): (Vec<_>, _) =
+            parse_each(named, |(name, partition)| (*name, partition.partition_index), parse).into_iter().unzip();
         let mut outcomes = scatter_each(context, items, look_up).await.into_iter();
-        let topics = self.topics.into_iter().map(|topic| {
-            let partitions = topic.partitions.iter().zip(&mut outcomes).map(|(partition, outcome)| {
-                let answer = ListOffsetsPartitionResponse::default().with_partition_index(partition.partition_index);
+        let topics = keys.chunk_by(|(name, _), (other, _)| name == other).map(|keys| {
+            let partitions = keys.iter().zip(&mut outcomes).map(|((_, index), outcome)| {
+                let answer = ListOffsetsPartitionResponse::default().with_partition_index(*index);
                 match outcome.map_err(|refusal| refusal.kind()) {
                     Ok(Some((offset, timestamp, epoch))) => {
                         let epoch = if version >= EPOCHS_FROM { epoch } else { Epoch::NONE };
@@ -47,7 +66,7 @@ impl Api for ListOffsetsRequest {
                     Err(error) => answer.with_error_code(error.code()),
                 }
             });
-            ListOffsetsTopicResponse::default().with_partitions(partitions.collect()).with_name(topic.name)
+            ListOffsetsTopicResponse::default().with_partitions(partitions.collect()).with_name(keys[0].0.clone())
         });
         ListOffsetsResponse::default().with_topics(topics.collect())
     }

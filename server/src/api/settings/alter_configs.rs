@@ -12,6 +12,7 @@ use ringwake_controller::protocol::AlterSettings;
 use ringwake_controller::settings::{GROUP_HEARTBEAT_INTERVAL, GROUP_SESSION_TIMEOUT, Resource, invalid};
 use ringwake_wire::{ErrorCode, Refusal};
 
+use super::TOPIC;
 use super::resource;
 use crate::api::{Api, Context, admin_timeout, error_fields, merge, parse_each};
 use crate::config::is_kafka_key;
@@ -86,6 +87,9 @@ async fn alter(
     validate_only: bool,
 ) -> impl Iterator<Item = (Named, (i16, Option<StrBytes>))> {
     let parse = |((kind, name), given): (Named, Vec<Given>)| {
+        if kind == TOPIC && name.is_empty() {
+            return Err(Refusal::new(ErrorCode::InvalidRequest, "topics have no default resource"));
+        }
         let resource = resource(kind, &name)?;
         if matches!(resource, Resource::Broker(Some(node)) if !context.shard.image().brokers.contains_key(&node)) {
             return Err(Refusal::new(ErrorCode::InvalidRequest, "there is no such broker"));
@@ -111,7 +115,7 @@ fn parse_edit(context: &Context, resource: &Resource, (name, operation, value): 
         (SUBTRACT, Some(value)) => Edit::Subtract(value.into()),
         _ => return refuse("there is no such operation"),
     };
-    let (config, number) = (&context.shard.config, value.and_then(|value| value.trim().parse().ok()));
+    let (config, number) = (&context.shard.config, value.as_ref().and_then(|value| value.trim().parse().ok()));
     let allowed = match (resource, name.as_str()) {
         (Resource::Group(_), GROUP_SESSION_TIMEOUT) => &config.groups.session.allowed_ms,
         (Resource::Group(_), GROUP_HEARTBEAT_INTERVAL) => &config.groups.heartbeat.allowed_ms,
@@ -122,6 +126,10 @@ fn parse_edit(context: &Context, resource: &Resource, (name, operation, value): 
                 true => refuse("Ringwake does not have this setting"),
                 false => Err(invalid(name, "there is no such setting")),
             };
+        }
+        (Resource::Broker(_), name) => {
+            let checked = resource.setting(name).zip(value).map(|(setting, value)| setting.kind.check(&value));
+            return if let Some(Err(cause)) = checked { refuse(&cause) } else { Ok(edit) };
         }
         _ => return Ok(edit),
     };

@@ -49,7 +49,7 @@ fn described(name: &str, kind: Kind, layers: Vec<Layer>) -> Described {
         Kind::Int(..) => 3,
         Kind::Long(_) => 5,
         Kind::Ratio => 6,
-        Kind::List(_) => 7,
+        Kind::List(_) | Kind::Replicas => 7,
     };
     let synonym = |layer: Layer| {
         DescribeConfigsSynonym::default()

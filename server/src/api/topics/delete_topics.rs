@@ -9,6 +9,7 @@ use ringwake_wire::codec::{text, topic_name};
 use ringwake_wire::{ErrorCode, Refusal, TopicId};
 
 use crate::api::{Api, Context, admin_timeout};
+use crate::api::{merge, parse_each};
 
 impl Api for DeleteTopicsRequest {
     const SERVED: RangeInclusive<i16> = 1..=6;
@@ -17,17 +18,18 @@ impl Api for DeleteTopicsRequest {
         let by_name = self.topic_names.iter().map(|name| (Some(name.to_string()), TopicId::default()));
         let by_either =
             self.topics.iter().map(|topic| (topic.name.as_ref().map(|name| name.to_string()), TopicId(topic.topic_id)));
-        let (shard, request) = (&context.shard, DeleteTopics(by_name.chain(by_either).collect()));
-        let all = |code, reason| vec![Err(Refusal::new(code, reason)); request.0.len()];
-        let outcomes = if shard.config.delete_topics {
-            context.decide(&request, request.0.len(), admin_timeout(self.timeout_ms)).await
-        } else {
-            all(
-                if version < 3 { ErrorCode::InvalidRequest } else { ErrorCode::TopicDeletionDisabled },
-                "delete.topic.enable is false",
-            )
+        let parse = |(name, id): (Option<String>, TopicId)| match name.is_some() == id.0.is_nil() {
+            _ if !context.shard.config.delete_topics => {
+                let code = if version < 3 { ErrorCode::InvalidRequest } else { ErrorCode::TopicDeletionDisabled };
+                Err(Refusal::new(code, "delete.topic.enable is false"))
+            }
+            true => Ok((name, id)),
+            false => Err(Refusal::new(ErrorCode::InvalidRequest, "give either the topic's name or its id")),
         };
-        let results = request.0.iter().zip(outcomes).map(|((name, id), outcome)| match outcome {
+        let parsed = parse_each(by_name.chain(by_either), Clone::clone, parse);
+        let request = DeleteTopics(parsed.values().flatten().cloned().collect());
+        let outcomes = context.decide(&request, request.0.len(), admin_timeout(self.timeout_ms)).await;
+        let results = merge(parsed, outcomes).map(|((name, id), outcome)| match outcome {
             Ok((id, name)) => DeletableTopicResult::default().with_name(Some(topic_name(&name))).with_topic_id(id.0),
             Err(refusal) => DeletableTopicResult::default()
                 .with_name(name.as_deref().map(topic_name))

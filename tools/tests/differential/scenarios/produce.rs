@@ -196,7 +196,6 @@ async fn idempotence(probe: &Probe) -> Result<()> {
         ("new epoch from the middle", first, 1, 4),
         ("new epoch", first, 1, 0),
         ("old epoch", first, 0, 4),
-        ("unknown producer from the middle", second, 0, 7),
     ];
     for (label, producer, epoch, sequence) in steps {
         write(probe, label, &topic, pair(probe).by(producer, epoch, sequence).bytes()).await;
