@@ -1,12 +1,15 @@
-//! Load generation and loss checking. It speaks only the Kafka protocol, so it drives any broker.
+//! Load generation, loss checking and reports. It speaks only the Kafka protocol, so it drives any broker.
 
 pub mod acks;
 pub mod checker;
 mod consumer;
+pub mod load;
 mod message;
 mod producer;
+pub mod report;
 mod router;
 mod topic;
 
+pub use message::STAMP_BYTES;
 pub use producer::Acks;
-pub use topic::with_own_topic;
+pub use topic::{TopicShape, connect, with_own_topic};

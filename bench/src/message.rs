@@ -8,6 +8,8 @@ pub const STAMP_BYTES: usize = 20;
 const RECORD_OVERHEAD_BYTES: usize = 16;
 /// Far larger than a batch, so that no batch repeats itself and compresses.
 const POOL_BYTES: usize = 1 << 20;
+/// Each begins with its share of zeros.
+const STRETCH_BYTES: usize = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
@@ -22,14 +24,18 @@ pub struct Stamp {
 pub struct Payloads(Vec<u8>);
 
 impl Payloads {
-    pub fn new(largest_message: usize) -> Self {
+    /// `compressible` is the share of the bytes that are zeros.
+    pub fn new(largest_message: usize, compressible: f64) -> Self {
         let mut pool = vec![0; POOL_BYTES + largest_message];
         fastrand::Rng::with_seed(1).fill(&mut pool);
+        pool.chunks_mut(STRETCH_BYTES).for_each(|stretch| {
+            stretch.iter_mut().take((compressible * STRETCH_BYTES as f64) as usize).for_each(|byte| *byte = 0)
+        });
         Self(pool)
     }
 
     fn filling(&self, stamp: Stamp, size: usize) -> &[u8] {
-        let start = (stamp.number as usize + stamp.producer as usize * 131).wrapping_mul(size) % POOL_BYTES;
+        let start = (stamp.number as usize).wrapping_add(stamp.producer as usize * 131).wrapping_mul(size) % POOL_BYTES;
         &self.0[start..start + size - STAMP_BYTES]
     }
 
@@ -50,7 +56,7 @@ impl Payloads {
     }
 }
 
-/// Whether one more message keeps the batch within `batch_bytes`. An empty batch takes any.
-pub fn has_room(batch: &BatchBuilder, size: usize, batch_bytes: usize) -> bool {
-    batch.count() == 0 || batch.size() + size + RECORD_OVERHEAD_BYTES <= batch_bytes
+/// How many messages of this size, key included, fit in a batch. It always takes one.
+pub fn per_batch(size: usize, batch_bytes: usize) -> usize {
+    (batch_bytes.saturating_sub(BatchBuilder::new(0).size()) / (size + RECORD_OVERHEAD_BYTES)).max(1)
 }

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use ringwake_runtime::sync::{Event, Queue, race};
 use ringwake_runtime::{Task, now, sleep, spawn, timeout};
@@ -17,17 +18,18 @@ use ringwake_wire::batch::{BatchBuilder, Sequence};
 use ringwake_wire::client::{ClientError, Cluster, Connection};
 use ringwake_wire::codec::topic_name;
 use ringwake_wire::{Epoch, NodeId, Offset, Refusal};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::router::{BACKOFF, Router};
 
-/// Requests in flight on a connection, as in Kafka's own producer.
+/// Requests in flight on a connection, and the size at which one takes no more batches, as in Kafka's own producer.
 pub const MAX_IN_FLIGHT: usize = 5;
+const REQUEST_BYTES: usize = 1 << 20;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const STUCK_AFTER: Duration = Duration::from_millis(500);
 const INIT_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Acks {
     #[serde(rename = "0")]
     None = 0,
@@ -50,6 +52,20 @@ impl std::fmt::Display for Acks {
     }
 }
 
+#[derive(Clone)]
+pub struct Delivery {
+    pub acks: Acks,
+    pub is_idempotent: bool,
+    /// Notified when a batch is sent or has its outcome. Producers may share it.
+    pub progress: Rc<Event>,
+}
+
+impl From<Acks> for Delivery {
+    fn from(acks: Acks) -> Self {
+        Self { acks, is_idempotent: acks.is_idempotent(), progress: Rc::default() }
+    }
+}
+
 /// The batch's offset, which is unknown with `acks=0`.
 pub type Outcome = Result<Option<Offset>, Refusal>;
 
@@ -65,17 +81,12 @@ struct Lane<T> {
     sequence: Option<Sequence>,
 }
 
-impl<T> Lane<T> {
-    fn rewind(&mut self) {
-        (self.sent, self.attempt) = (0, self.attempt + 1);
-    }
-}
-
 struct Shared<T> {
     router: Router,
     acks: Acks,
     lanes: Vec<RefCell<Lane<T>>>,
-    finished: Event,
+    finished: Rc<Event>,
+    retries: Cell<u64>,
     on_outcome: Box<dyn Fn(usize, T, Outcome)>,
 }
 
@@ -93,10 +104,10 @@ impl<T: 'static> Producer<T> {
     pub async fn start(
         cluster: &Cluster,
         topic: &str,
-        acks: Acks,
+        Delivery { acks, is_idempotent, progress: finished }: Delivery,
         on_outcome: impl Fn(usize, T, Outcome) + 'static,
     ) -> Result<Self, ClientError> {
-        let sequence = match acks.is_idempotent() {
+        let sequence = match is_idempotent {
             true => Some(Cluster::retry(INIT_TIMEOUT, async || cluster.init_producer().await).await?),
             false => None,
         };
@@ -114,7 +125,7 @@ impl<T: 'static> Producer<T> {
         };
         let (router, lanes) = (Router::new(cluster, topic), cluster.known_partitions(topic).iter().map(lane).collect());
         let shared =
-            Rc::new(Shared { router, acks, lanes, finished: Event::default(), on_outcome: Box::new(on_outcome) });
+            Rc::new(Shared { router, acks, lanes, finished, retries: Cell::new(0), on_outcome: Box::new(on_outcome) });
         let routed = shared.clone();
         let routing = async move {
             let is_stuck = |lane: &RefCell<Lane<T>>| {
@@ -142,19 +153,30 @@ impl<T: 'static> Producer<T> {
         lane.batches.len() - lane.sent
     }
 
-    /// Tries `condition` again whenever a batch is sent or has its outcome.
-    pub async fn wait_until(&self, condition: impl FnMut() -> bool) {
-        self.shared.finished.wait_until(condition).await;
+    pub async fn flush(&self) {
+        self.shared.finished.wait_until(|| self.shared.lanes.iter().all(|lane| lane.borrow().batches.is_empty())).await;
     }
 
-    pub async fn flush(&self) {
-        self.wait_until(|| self.shared.lanes.iter().all(|lane| lane.borrow().batches.is_empty())).await;
+    /// How often batches that had been sent were taken back to be sent again.
+    pub fn retries(&self) -> u64 {
+        self.shared.retries.get()
+    }
+
+    /// Stops, and gives the tags of the batches that have no outcome.
+    pub fn abandon(self) -> Vec<T> {
+        self.shared
+            .lanes
+            .iter()
+            .flat_map(|lane| std::mem::take(&mut lane.borrow_mut().batches))
+            .map(|(_, tag)| tag)
+            .collect()
     }
 }
 
 impl<T: 'static> Shared<T> {
     async fn serve(self: Rc<Self>, broker: NodeId) {
         let (in_flight, count) = (Queue::<InFlight>::default(), Cell::new(0));
+        let mut first_lane = 0;
         let send = async {
             loop {
                 let has_work =
@@ -165,7 +187,7 @@ impl<T: 'static> Shared<T> {
                     sleep(BACKOFF).await;
                     continue;
                 };
-                let (request, carried) = self.next_request(broker);
+                let (request, carried) = self.next_request(broker, &mut first_lane);
                 if carried.is_empty() {
                     continue;
                 } else if self.acks == Acks::None {
@@ -185,9 +207,16 @@ impl<T: 'static> Shared<T> {
                 if answer.is_none() {
                     connection.abandon("a request timed out");
                 }
-                carried
+                let mut answered: Vec<_> = answer
                     .into_iter()
-                    .for_each(|carried| self.conclude(carried, self.outcome_in(answer.as_ref(), carried.0)));
+                    .flat_map(|answer| answer.responses)
+                    .flat_map(|topic| topic.partition_responses)
+                    .collect();
+                answered.sort_by_key(|partition| partition.index);
+                for carried in carried {
+                    let place = answered.binary_search_by_key(&carried.0, |partition| partition.index as usize);
+                    self.conclude(carried, place.ok().and_then(|place| self.outcome_of(&answered[place])));
+                }
                 count.update(|count| count - 1);
                 self.router.changed.notify();
             }
@@ -203,15 +232,21 @@ impl<T: 'static> Shared<T> {
             && self.router.leader(index) == Some(broker)
     }
 
-    /// One batch for each partition that has one.
-    fn next_request(&self, broker: NodeId) -> (ProduceRequest, Carried) {
-        let (mut partitions, mut carried) = (vec![], vec![]);
-        for index in (0..self.lanes.len()).filter(|index| self.can_send(*index, broker)) {
+    /// One batch for each partition that has one. If they do not all fit, the next request starts with the rest.
+    fn next_request(&self, broker: NodeId, first_lane: &mut usize) -> (ProduceRequest, Carried) {
+        let (mut partitions, mut carried, mut bytes) = (vec![], vec![], 0);
+        for index in (*first_lane..self.lanes.len()).chain(0..*first_lane).filter(|index| self.can_send(*index, broker))
+        {
+            if bytes >= REQUEST_BYTES {
+                *first_lane = index;
+                break;
+            }
             let mut lane = self.lanes[index].borrow_mut();
             if lane.sent_to.replace(broker) != Some(broker) {
-                lane.rewind();
+                self.rewind(&mut lane);
             }
             let records = lane.batches[lane.sent].0.clone();
+            bytes += records.len();
             partitions.push(PartitionProduceData::default().with_index(index as i32).with_records(Some(records)));
             carried.push((index, lane.attempt));
             lane.sent += 1;
@@ -224,13 +259,16 @@ impl<T: 'static> Shared<T> {
         (request.with_topic_data(vec![topic]), carried)
     }
 
+    fn rewind(&self, lane: &mut Lane<T>) {
+        self.retries.update(|count| count + u64::from(lane.sent > 0));
+        (lane.sent, lane.attempt) = (0, lane.attempt + 1);
+    }
+
     /// `None` means try again.
-    fn outcome_in(&self, answer: Option<&ProduceResponse>, index: usize) -> Option<Outcome> {
-        let mut partitions = answer?.responses.iter().flat_map(|topic| &topic.partition_responses);
-        let partition = partitions.find(|partition| partition.index == index as i32)?;
+    fn outcome_of(&self, partition: &PartitionProduceResponse) -> Option<Outcome> {
         let (leader, epoch) =
             (NodeId(*partition.current_leader.leader_id), Epoch(partition.current_leader.leader_epoch));
-        self.router.cluster.learn_leader(&self.router.topic, index as i32, leader, epoch);
+        self.router.cluster.learn_leader(&self.router.topic, partition.index, leader, epoch);
         match Refusal::check(partition.error_code, || partition.error_message.clone().unwrap_or_default().to_string()) {
             Ok(()) => Some(Ok(Some(Offset(partition.base_offset)))),
             Err(refusal) => (!refusal.kind().is_retriable()).then_some(Err(refusal)),
@@ -243,7 +281,7 @@ impl<T: 'static> Shared<T> {
             return;
         }
         let Some(outcome) = outcome else {
-            lane.rewind();
+            self.rewind(&mut lane);
             self.router.mark_stale();
             if lane.sent_to == self.router.leader(index) {
                 lane.is_backing_off = true;

@@ -5,3 +5,4 @@ pub mod dev;
 pub mod local_cluster;
 pub mod serve;
 mod signals;
+mod units;

@@ -1,6 +1,7 @@
 //! Broker processes on this machine, for `dev`, benchmarks and tests.
 
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -64,6 +65,7 @@ pub struct LocalCluster {
     binary: PathBuf,
     ports: Ports,
     brokers: Vec<Broker>,
+    killed: Vec<Child>,
 }
 
 impl LocalCluster {
@@ -80,7 +82,7 @@ impl LocalCluster {
             usize::from(ports.first) <= highest,
             "the port can be at most {highest}, as peers use those {PEER_PORT_OFFSET} above"
         );
-        let mut cluster = Self { binary: binary.to_owned(), ports, brokers: vec![] };
+        let mut cluster = Self { binary: binary.to_owned(), ports, brokers: vec![], killed: vec![] };
         let peer = |node: usize| Address::new("127.0.0.1", cluster.ports.first + PEER_PORT_OFFSET + node as u16 - 1);
         let voters: Vec<_> = (1..=count.min(MAX_VOTERS)).map(|node| format!("{node}@{}", peer(node))).collect();
         let cores = ringwake_runtime::allowed_cores()?;
@@ -181,6 +183,10 @@ impl LocalCluster {
         Ok(())
     }
 
+    pub fn process_ids(&self) -> Vec<i32> {
+        self.brokers.iter().filter_map(|broker| Some(broker.process.as_ref()?.id() as i32)).collect()
+    }
+
     pub fn is_running(&self) -> bool {
         self.brokers.iter().any(|broker| broker.process.is_some())
     }
@@ -189,6 +195,12 @@ impl LocalCluster {
         if let Some(process) = &self.brokers[node - 1].process {
             let _already_ended = kill_process(Pid::from_child(process), signal);
         }
+    }
+
+    /// For a caller that must not stand still while the process ends.
+    pub fn kill_without_waiting(&mut self, node: usize) {
+        self.signal(node, Signal::KILL);
+        self.killed.extend(self.brokers[node - 1].process.take());
     }
 
     /// Signals the nodes together and waits for them to end. Returns whether all exited with success.
@@ -206,5 +218,6 @@ impl LocalCluster {
 impl Drop for LocalCluster {
     fn drop(&mut self) {
         self.end(&self.nodes(), Signal::KILL);
+        self.killed.iter_mut().for_each(|child| drop(child.wait()));
     }
 }

@@ -3,6 +3,10 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use ringwake::{bench, dev, serve};
 
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
 /// It keeps freed buffers for reuse, in huge pages, and frees across threads without a lock.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -27,6 +31,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    tracing_subscriber::registry().with(log).with(Targets::new().with_target("ringwake", Level::INFO)).init();
     let outcome = match Cli::parse().command {
         Command::Dev(options) => dev::run(&options),
         Command::Serve(options) => serve::run(&options),

@@ -6,9 +6,6 @@ use anyhow::Context;
 use ringwake_server::config::{Host, Properties};
 use ringwake_server::{Config, Metrics};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use crate::signals::stop_on_signal;
 
@@ -44,17 +41,19 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         properties.set(key, value);
     }
     let config = Config::new(properties, &host()?)?;
-    let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    tracing_subscriber::registry().with(log).with(Targets::new().with_target("ringwake", Level::INFO)).init();
     let metrics = Metrics::new(config.shards.len());
     Ok(ringwake_runtime::run(ringwake_server::run(config, stop, metrics))??)
 }
 
-/// Also raises the limit on open files as far as it may go.
-fn host() -> anyhow::Result<Host> {
+/// As far as it may go. Gives the new limit.
+pub fn raise_open_file_limit() -> usize {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _stays_as_it_was = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let max_open_files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
+fn host() -> anyhow::Result<Host> {
+    let max_open_files = raise_open_file_limit();
     // A container's CPU quota may allow fewer cores than its affinity does.
     let (cores, usable_cores) = (ringwake_runtime::allowed_cores()?, std::thread::available_parallelism()?.get());
     Ok(Host { name: rustix::system::uname().nodename().to_string_lossy().into(), cores, usable_cores, max_open_files })

@@ -13,7 +13,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use ringwake_runtime::{Task, now, random, sleep, sleep_until, spawn, timeout, wall_clock_ms};
 use ringwake_wire::Offset;
 use ringwake_wire::batch::BatchBuilder;
-use ringwake_wire::client::Cluster;
+use ringwake_wire::client::{Cluster, LATEST};
 
 use crate::Acks;
 use crate::consumer::{Arrival, Consumer, Reading};
@@ -163,7 +163,7 @@ impl Checker {
         let topic = &workload.topic;
         let count = Cluster::retry(patience, async || cluster.describe(topic).await).await?.len();
         let notes = Rc::new(Notes { partitions: (0..count).map(|_| RefCell::default()).collect(), ..Notes::default() });
-        let (payloads, mut writers) = (Rc::new(Payloads::new(workload.message_bytes)), vec![]);
+        let (payloads, mut writers) = (Rc::new(Payloads::new(workload.message_bytes, 0.0)), vec![]);
         for (id, acks) in (0..).zip(workload.producers.clone()) {
             let notes = notes.clone();
             let on_outcome = move |partition, sent, outcome| {
@@ -171,7 +171,8 @@ impl Checker {
                     notes.note_outcome(partition, sent, outcome);
                 }
             };
-            let (producer, payloads) = (Producer::start(&cluster, topic, acks, on_outcome).await?, payloads.clone());
+            let (producer, payloads) =
+                (Producer::start(&cluster, topic, acks.into(), on_outcome).await?, payloads.clone());
             writers.push(Rc::new(Writer { id, producer, next_numbers: vec![Cell::new(0); count], payloads }));
         }
         let mut writing: Vec<_> =
@@ -210,12 +211,7 @@ impl Checker {
             let flushed = timeout(patience, writer.producer.flush()).await;
             flushed.with_context(|| format!("writes do not resume: {:?}", self.cluster.known_partitions(topic)))?;
         }
-        let mut ends = vec![];
-        for index in partitions.clone() {
-            ends.push(
-                Cluster::retry(patience, async || self.cluster.latest_offset(topic, index as i32).await).await?.0,
-            );
-        }
+        let ends = Cluster::retry(patience, async || self.cluster.offsets_at(topic, LATEST).await).await?;
         let last = Witness::start(&self.cluster, topic, Reading::from_the_start(ends.len()), self.payloads.clone());
         for witness in [&last, &self.live] {
             witness.consumer.read_to(&ends, patience).await.map_err(|fault| anyhow!(fault))?;

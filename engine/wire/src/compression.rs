@@ -1,7 +1,8 @@
 //! Kafka's four codecs. A batch is stored as sent, unless its topic names a codec or compaction thins it.
 
 use std::borrow::Cow;
-use std::io::{self, Read, Write};
+use std::io;
+use std::io::{Read, Write};
 
 use bytes::Buf;
 
@@ -11,8 +12,10 @@ pub const MAX_DECOMPRESSED_BYTES: usize = 64 << 20;
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_BYTES: usize = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Codec {
+    #[default]
     None,
     Gzip,
     Snappy,

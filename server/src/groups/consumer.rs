@@ -22,7 +22,7 @@ const MEMBER_BYTES: usize = 512;
 /// In a member's target, in what it holds, and among those that are taken.
 const PARTITION_BYTES: usize = 128;
 const MAX_PATTERN_BYTES: usize = 256 << 10;
-/// A member that waits for another to let go asks again this soon.
+/// A member that waits for another to let go, or for its pattern, asks again this soon.
 const WAITING_INTERVAL_MS: i32 = 250;
 
 /// What is `None` has not changed.
@@ -211,6 +211,15 @@ impl Consumer {
             (&before.topics, &before.pattern) != (&after.topics, &after.pattern)
         });
         let must_save = changed.is_some() || predecessor.is_some();
+        // As in Kafka, a new pattern matches nothing until the next heartbeat. Clients have come to expect that.
+        let new_pattern = beat
+            .pattern
+            .as_ref()
+            .filter(|pattern| !pattern.is_empty() && subscribes_anew && !self.matches.contains_key(*pattern));
+        if let Some(pattern) = new_pattern {
+            self.refresh_if_stale(turn);
+            self.matches.insert(pattern.clone(), vec![]);
+        }
         if let Some(old_id) = predecessor {
             let mut member = self.members.remove(&old_id).expect("it holds the instance id");
             (member.epoch, member.previous_epoch) = (JOINING, JOINING);
@@ -229,6 +238,9 @@ impl Consumer {
             self.assign(turn);
         }
         let missed_an_answer = beat.epoch != self.members[id].epoch;
+        if new_pattern.is_some() {
+            self.resolved_in = 0;
+        }
         let (has_moved, has_new_share) = self.reconcile(turn, id, beat.owned.as_ref());
         let member = self.members.get_mut(id).expect("it has joined");
         member.heard(turn);
@@ -236,7 +248,8 @@ impl Consumer {
             member.save(turn, id);
         }
         let usual_ms = turn.setting(GROUP_HEARTBEAT_INTERVAL).unwrap_or(turn.config.heartbeat.default_ms);
-        let is_waiting = member.revoking.is_empty() && member.assigned.len() < member.target.len();
+        let is_waiting =
+            new_pattern.is_some() || (member.revoking.is_empty() && member.assigned.len() < member.target.len());
         Ok(Standing {
             epoch: member.epoch,
             interval_ms: if is_waiting { usual_ms.min(WAITING_INTERVAL_MS) } else { usual_ms },

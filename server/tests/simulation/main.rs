@@ -10,6 +10,7 @@ mod elections;
 mod events;
 mod groups;
 mod isr;
+mod load;
 mod members;
 mod overload;
 mod producers;

@@ -40,7 +40,6 @@ const ACCEPTED: &[(&str, &[&str])] = &[
     ("Replicas' fields", &["reading/diverged Fetch *", "reading/unknown last epoch Fetch *"]),
     ("Waiting members", &["* ConsumerGroupHeartbeat heartbeat_interval_ms: kafka=5000 ringwake=250"]),
     ("Lost heartbeat answers", &["one_consumer/the answer was lost * assignment: kafka=null *"]),
-    ("Patterns", &["patterns/join *", "patterns/the pattern is resolved *", "patterns/*epoch: kafka=3 ringwake=2"]),
     (
         "Where a default comes from",
         &[

@@ -1,8 +1,10 @@
 //! Real broker processes on io_uring, with real clients.
 
+mod bench;
 mod commands;
 mod faults;
 mod librdkafka;
+mod running;
 mod zero_copy;
 
 use std::path::Path;

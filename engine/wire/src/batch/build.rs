@@ -2,24 +2,26 @@
 
 use bytes::{BufMut, Bytes, BytesMut};
 
-use super::{Batch, CHECKSUM, LAST_OFFSET_DELTA, MAGIC, PREFIX_BYTES, RECORDS, Sequence, UNCHECKED_BYTES};
+use super::{ATTRIBUTES, Batch, CHECKSUM, MAGIC, PREFIX_BYTES, RECORDS, Sequence, UNCHECKED_BYTES};
+use crate::compression::Codec;
 use crate::frame::Backing;
 use crate::records::put_record;
 use crate::{Epoch, ProducerId};
 
-/// Builds an uncompressed batch as a producer would.
+/// Builds a batch as a producer would.
 pub struct BatchBuilder {
     bytes: BytesMut,
     count: i32,
     base_timestamp: i64,
     max_timestamp: i64,
+    codec: Codec,
 }
 
 impl BatchBuilder {
     pub fn new(capacity: usize) -> Self {
         let mut bytes = BytesMut::with_capacity(capacity);
         bytes.resize(PREFIX_BYTES + RECORDS, 0);
-        Self { bytes, count: 0, base_timestamp: -1, max_timestamp: -1 }
+        Self { bytes, count: 0, base_timestamp: -1, max_timestamp: -1, codec: Codec::None }
     }
 
     /// Adds a record whose value is the given pieces joined.
@@ -48,6 +50,17 @@ impl BatchBuilder {
         self.bytes.len()
     }
 
+    /// No record may be added afterwards.
+    pub fn compress(&mut self, codec: Codec) {
+        if codec != Codec::None {
+            let (header, records) = self.bytes.split_at(PREFIX_BYTES + RECORDS);
+            let mut compressed = BytesMut::with_capacity(self.bytes.len());
+            compressed.put_slice(header);
+            codec.compress(records, None, (&mut compressed).writer()).expect("a batch compresses into memory");
+            (self.bytes, self.codec) = (compressed, codec);
+        }
+    }
+
     /// For a batch that the broker itself writes.
     pub fn into_batch(self) -> Batch {
         let (max_timestamp, whole) = (self.max_timestamp, self.finish(None));
@@ -61,7 +74,8 @@ impl BatchBuilder {
         header.put_i32(length);
         header.put_i32(Epoch::NONE.0);
         header.put_u8(MAGIC);
-        header.put_bytes(0, LAST_OFFSET_DELTA - CHECKSUM);
+        header.put_bytes(0, ATTRIBUTES - CHECKSUM);
+        header.put_i16(self.codec as i16);
         header.put_i32(self.count - 1);
         header.put_i64(self.base_timestamp);
         header.put_i64(self.max_timestamp);

@@ -10,10 +10,9 @@ use kafka_protocol::messages::create_topics_request::{
     CreatableReplicaAssignment, CreatableTopic, CreatableTopicConfig,
 };
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
-use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{
-    BrokerId, CreateTopicsRequest, DeleteTopicsRequest, InitProducerIdRequest, ListOffsetsRequest, MetadataRequest,
+    BrokerId, CreateTopicsRequest, DeleteTopicsRequest, InitProducerIdRequest, MetadataRequest,
 };
 use kafka_protocol::protocol::Request;
 use ringwake_runtime::net::Address;
@@ -23,14 +22,12 @@ use ringwake_runtime::{now, sleep, timeout};
 use super::{ClientError, Connection};
 use crate::batch::Sequence;
 use crate::codec::{malformed, text, topic_name};
-use crate::{Epoch, ErrorCode, NodeId, Offset, ProducerId, Refusal};
+use crate::{Epoch, NodeId, ProducerId, Refusal};
 
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// Short, so that a silent broker does not keep a client from asking another.
-const METADATA_TIMEOUT: Duration = Duration::from_millis(500);
+pub(super) const METADATA_TIMEOUT: Duration = Duration::from_millis(500);
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
-const LATEST: i64 = -1;
-const EARLIEST: i64 = -2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PartitionInfo {
@@ -118,7 +115,7 @@ impl Cluster {
         self.connect(self.address(broker)?, Purpose::Data).await
     }
 
-    fn address(&self, broker: NodeId) -> io::Result<Address> {
+    pub(super) fn address(&self, broker: NodeId) -> io::Result<Address> {
         let address = self.brokers.borrow().get(&broker).cloned();
         address.ok_or_else(|| io::Error::other(format!("broker {broker} is not in the metadata")))
     }
@@ -269,39 +266,6 @@ impl Cluster {
         let answer = self.ask_any(ADMIN_TIMEOUT, |_| request.clone()).await?;
         Refusal::check(answer.error_code, || "no producer id".into()).inspect_err(|_| self.ask_another())?;
         Ok(Sequence { producer: ProducerId(*answer.producer_id), producer_epoch: answer.producer_epoch, first: 0 })
-    }
-
-    /// The end of what is committed, and the epoch of the leader that said so.
-    pub async fn latest_offset(&self, topic: &str, partition: i32) -> Result<(Offset, Epoch), ClientError> {
-        self.offset_at(topic, partition, LATEST).await
-    }
-
-    pub async fn earliest_offset(&self, topic: &str, partition: i32) -> Result<Offset, ClientError> {
-        self.offset_at(topic, partition, EARLIEST).await.map(|(offset, _)| offset)
-    }
-
-    /// Asks the leader for the first offset at or after `timestamp`, which may be one of Kafka's special values.
-    pub async fn offset_at(&self, topic: &str, partition: i32, timestamp: i64) -> Result<(Offset, Epoch), ClientError> {
-        let asking = async {
-            let (leader, epoch) = self.leader(topic, partition).ok_or(Refusal::from(ErrorCode::LeaderNotAvailable))?;
-            let wanted = ListOffsetsPartition::default()
-                .with_partition_index(partition)
-                .with_current_leader_epoch(epoch.0)
-                .with_timestamp(timestamp);
-            let wanted = ListOffsetsTopic::default().with_name(topic_name(topic)).with_partitions(vec![wanted]);
-            let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![wanted]);
-            let answer = self.ask(self.address(leader)?, METADATA_TIMEOUT * 4, |_| request.clone()).await?;
-            let found = answer.topics.first().and_then(|topic| topic.partitions.first());
-            let found = found.ok_or_else(|| malformed("the answer left out the partition"))?;
-            Refusal::check(found.error_code, || format!("offset of {topic}-{partition}"))?;
-            Ok((Offset(found.offset), epoch))
-        };
-        let outcome: Result<_, ClientError> = asking.await;
-        if outcome.is_err() {
-            self.ask_another();
-            let _next_try_will_tell = self.refresh(&[topic]).await;
-        }
-        outcome
     }
 }
 

@@ -6,7 +6,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
-use kafka_protocol::messages::{FindCoordinatorRequest, GroupId, OffsetCommitRequest, OffsetFetchRequest};
+use kafka_protocol::messages::{
+    DeleteGroupsRequest, FindCoordinatorRequest, GroupId, OffsetCommitRequest, OffsetFetchRequest,
+};
 use kafka_protocol::protocol::Request;
 use ringwake_runtime::net::Address;
 
@@ -97,6 +99,11 @@ impl Group {
             .iter()
             .flat_map(|topic| &topic.partitions)
             .try_for_each(|outcome| self.check(outcome.error_code))?)
+    }
+
+    pub async fn delete(&self) -> Result<(), ClientError> {
+        let answer = self.ask(&DeleteGroupsRequest::default().with_groups_names(vec![self.id.clone()])).await?;
+        Ok(answer.results.iter().try_for_each(|outcome| self.check(outcome.error_code))?)
     }
 
     pub async fn offsets(&self) -> Result<Offsets, ClientError> {

@@ -3,10 +3,14 @@
 mod cluster;
 mod connection;
 mod group;
+mod offsets;
+mod settings;
 
 pub use cluster::{Cluster, PartitionInfo, TopicSpec};
 pub use connection::Connection;
 pub use group::{Group, Offsets};
+pub use offsets::{EARLIEST, LATEST};
+pub use settings::{Setting, Settings};
 
 use crate::Refusal;
 

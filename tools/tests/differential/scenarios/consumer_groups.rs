@@ -1,8 +1,6 @@
 //! The newer group protocol, in which the coordinator assigns, and groups that mix it with the classic one.
 
 use kafka_protocol::messages::consumer_protocol_subscription::TopicPartition;
-use ringwake_runtime::sleep;
-use std::time::Duration;
 
 use super::members::{Classic, Consumer, assignment, embed};
 use super::prelude::*;
@@ -164,9 +162,7 @@ async fn patterns(probe: &Probe) -> Result<()> {
         |pattern: &str| message!(join.clone(), ConsumerGroupHeartbeatRequest { subscribed_topic_regex: pattern });
     member.send("bad pattern", matching("(")).await;
     member.send("join", matching(&probe.name("in-.*"))).await;
-    // Kafka resolves a pattern in the background.
-    sleep(Duration::from_secs(2)).await;
-    member.send("the pattern is resolved", member.heartbeat()).await;
+    member.await_assignment("the pattern is resolved").await;
     probe.ask("described", group.coordinator, group.describe_consumers()).await;
     member.send("pattern dropped", member.heartbeat().with_subscribed_topic_regex(Some("".into()))).await;
     Ok(())
