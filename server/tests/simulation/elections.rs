@@ -267,3 +267,19 @@ fn a_silent_broker_is_replaced_within_three_seconds() {
         longest_gap(sim, pause).await;
     });
 }
+
+#[test]
+fn a_pause_shorter_than_the_session_moves_no_leader_even_on_the_controller() {
+    scenario_on(&[BOTH, BOTH, BOTH], &[], async |sim| {
+        sim.create(TOPIC, &[1, 2, 3], &[]).await;
+        for pause in [400, 700, 1000, 1300] {
+            for id in [1, 2, 3] {
+                sim.machine(id).pause();
+                sleep(ms(pause)).await;
+                sim.machine(id).resume();
+                sleep(ms(4000)).await;
+                assert_eq!(events::count("election") + events::count("isr_expand"), 0, "{pause} ms on {id}");
+            }
+        }
+    });
+}

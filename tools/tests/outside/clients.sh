@@ -5,6 +5,8 @@
 # The brokers use the three ports from PORT (12092), and those 10000 above.
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
+# shellcheck source=tools/tests/outside/paths.sh
+source "$here/paths.sh"
 # shellcheck source=tools/tests/outside/cluster.sh
 source "$here/cluster.sh"
 target=${1:?name a ringwake binary, or --kafka}
@@ -25,7 +27,7 @@ expect() {
     passed=$((passed + 1))
 }
 
-# A first try: `ringwake dev` with no settings, and kcat.
+# A first try: `ringwake dev` with no settings, kcat, and a benchmark.
 first_use() {
     touch dev.log
     "${as_user[@]}" ./ringwake dev --port "$port" >dev.log 2>&1 &
@@ -42,6 +44,9 @@ first_use() {
     done
     expect "kcat reads from the end" 999 "$(kcat -b "$broker" -C -t kcat-none -o -1 -e -q)"
     "$here/workflows.sh" "$broker" java round-trip
+    ./ringwake bench run --bootstrap-server "$broker" --rate 2k --warm-up 0 --duration 1s --out . >bench.log 2>&1
+    expect "Java's HdrHistogram reads both files" 2000 "$(java outside.Histograms run.ack.hlog run.ack.hgrm java.hlog)"
+    expect "its own log is read" 1 "$(./ringwake bench report java.hlog | grep -c '^p99, ms *7.00$')"
     kill $dev
     wait $dev || true
     dev=

@@ -31,5 +31,10 @@
       <artifactId>log4j-slf4j-impl</artifactId>
       <version>2.25.5</version>
     </dependency>
+    <dependency>
+      <groupId>org.hdrhistogram</groupId>
+      <artifactId>HdrHistogram</artifactId>
+      <version>2.2.2</version>
+    </dependency>
   </dependencies>
 </project>

@@ -43,10 +43,13 @@ pub fn percentiles(comparison: &Comparison<'_>) -> Markup {
                 let quantile = (1.0 - 10f64.powf(-nines)).max(0.01);
                 Some((nines, Spread::of(sums.iter().map(|sum| sum.value_at_quantile(quantile) as f64 / NANOS_PER_MS))?))
             };
-            let (what, is_dashed) = (side.runs[0].name_of(until), order > 0 && side.runs[0].acknowledgement.is_some());
+            let (what, dashes) = (
+                side.runs[0].name_of(until),
+                if order > 0 && side.runs[0].acknowledgement.is_some() { " dashed" } else { "" },
+            );
             let (class, name) = match comparison.sides.len() {
-                1 => (colour(order), what),
-                _ => (colour(place) + if is_dashed { " dashed" } else { "" }, format!("{}, {what}", side.label)),
+                1 => (colour(order) + dashes, what),
+                _ => (colour(place) + dashes, format!("{}, {what}", side.label)),
             };
             lines.push((class, name, (0..=POINTS_PER_LINE).filter_map(point).collect::<Vec<_>>()));
         }

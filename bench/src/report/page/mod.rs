@@ -217,13 +217,13 @@ fn details(run: &Run) -> Markup {
     let topic_settings =
         (!run.topic_settings.is_empty()).then(|| ("Topic settings", settings_text(&run.topic_settings)));
     html! {
-        @for (until, _) in run.latencies() {
-            section { h2 { "Latency over time, " (run.name_of(until)) } (charts::heatmap(run, until)) }
-        }
         section {
             h2 { "Messages a second" }
             (charts::rates(run))
             @if !run.marks.is_empty() { ol.marks { @for mark in run.describe_marks() { li { (mark) } } } }
+        }
+        @for (until, _) in run.latencies() {
+            section { h2 { "Latency over time, " (run.name_of(until)) } (charts::heatmap(run, until)) }
         }
         @if let Some(plan) = &run.plan {
             section { h2 { "Outcome" } (facts(run.describe())) }

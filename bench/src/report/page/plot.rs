@@ -48,8 +48,10 @@ impl Axis {
             ..999.0 => format!("{} ms", figures::short(ms)),
             _ => format!("{} s", figures::short(ms / 1e3)),
         };
-        let ticks = steps[first..=last].iter().map(|step| (*step, label(*step))).collect();
-        Self { low: steps[first], high: steps[last], is_logarithmic: true, ticks }
+        let (low, high) = (steps[first], steps[last].min(most * 2.5).max(steps[first + 1]));
+        let ticks =
+            steps[first..=last].iter().filter(|step| **step <= high).map(|step| (*step, label(*step))).collect();
+        Self { low, high, is_logarithmic: true, ticks }
     }
 
     /// From 0 to 1.

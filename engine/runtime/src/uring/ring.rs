@@ -103,7 +103,12 @@ impl Ring {
 /// Submits what is queued, waits up to `wait` (for ever if `None`) for a completion, and wakes whoever is done.
 pub fn turn(wait: Option<Duration>) -> io::Result<()> {
     with_ring(|ring| {
-        if let Err(error) = ring.enter(wait)
+        // A process that was stopped must see what arrived meanwhile before its timeouts pass judgement.
+        let entered = ring.enter(wait).or_else(|error| match error.kind() {
+            io::ErrorKind::Interrupted => ring.enter(Some(Duration::ZERO)),
+            _ => Err(error),
+        });
+        if let Err(error) = entered
             && !matches!(error.raw_os_error(), Some(libc::ETIME | libc::EINTR | libc::EBUSY | libc::EAGAIN))
         {
             return Err(error);
