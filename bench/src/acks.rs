@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use anyhow::anyhow;
 use anyhow::ensure;
 
 use crate::load;
@@ -17,13 +18,13 @@ pub struct Level {
 
 pub struct Comparison(pub Vec<Level>);
 
-/// `plan` has the fixed rate. An interruption ends it with the levels that are finished.
+/// `plan` has the fixed rate. An error or an interruption ends it with the levels that are finished.
 pub async fn compare(
     stage: &Stage<'_>,
     plan: &Plan,
     levels: &[Acks],
     peak_producers: usize,
-) -> anyhow::Result<Comparison> {
+) -> (Comparison, anyhow::Result<()>) {
     let measure = async |plan: Plan| {
         let run = load::run(stage, &plan).await?;
         ensure!(run.failures.is_empty(), "{}", run.failures.join(" "));
@@ -48,12 +49,15 @@ pub async fn compare(
         };
         let level =
             async { anyhow::Ok(Level { acks, at_rate: measure(plan).await?, peak: measure(peak).await? }) }.await;
-        if stage.stop.is_set() {
-            break;
+        match level {
+            _ if stage.stop.is_set() => {
+                return (Comparison(measured), Err(anyhow!("interrupted; its topics and data have been removed")));
+            }
+            Err(error) => return (Comparison(measured), Err(error)),
+            Ok(level) => measured.push(level),
         }
-        measured.push(level?);
     }
-    Ok(Comparison(measured))
+    (Comparison(measured), Ok(()))
 }
 
 /// The table that this comparison reproduces, from unknown hardware: MB/s, and mean latency in ms.

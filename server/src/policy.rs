@@ -43,13 +43,19 @@ pub fn topic_layers(image: &Image, config: &Config, own: &Settings, setting: &Se
     let in_file = match setting.name {
         MIN_ISR => image.defaults.min_isr.map(|count| count.to_string()),
         UNCLEAN_ELECTION => image.defaults.unclean_election.then(|| true.to_string()),
-        _ => config.topic_defaults.get(broker_name).cloned(),
+        _ => config.changeable.get(broker_name).cloned(),
     };
     let layer = |source, name: &str, value| Layer { source, name: name.into(), value };
     let own = own.get(setting.name).map(|value| layer(Source::Topic, setting.name, value.clone()));
     let below = [(Source::File, in_file), (Source::Default, Some(setting.default.into()))];
     let below = below.into_iter().filter_map(|(source, value)| Some(layer(source, broker_name, value?)));
     own.into_iter().chain(broker_layers(image, config, broker_name)).chain(below).collect()
+}
+
+/// The value in force of a broker's own setting.
+pub fn broker_number(image: &Image, config: &Config, name: &str) -> u64 {
+    let setting = Resource::Broker(None).setting(name).expect("it is in the table");
+    parsed(topic_layers(image, config, &Settings::new(), setting).remove(0).value)
 }
 
 #[derive(Debug)]

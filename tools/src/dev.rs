@@ -62,7 +62,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     std::fs::write(&size_file, format!("{count}\n")).with_context(|| format!("cannot write to {shown}"))?;
     cluster.start_unless(&stop, &cluster.nodes())?;
     let first = cluster.address(1);
-    println!(
+    say!(
         "Ringwake is running with {count} broker{}. Data and logs are in {shown}.\n\n    bootstrap.servers={}\n\n    \
          echo hello | kcat -b {first} -t demo -P\n    kcat -b {first} -t demo -C -e\n\nPress Ctrl-C to stop.",
         if count == 1 { "" } else { "s" },
@@ -71,12 +71,12 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     while !stop.is_set() {
         // The others go on, since killing a broker to see what happens is one use of this command.
         if let Err(ended) = cluster.check_alive() {
-            eprintln!("{ended}");
+            remark!("{ended} (the logs are in {shown})");
         }
         ensure!(cluster.is_running(), "every broker has ended");
         std::thread::sleep(POLL_INTERVAL);
     }
     ensure!(cluster.end(&cluster.nodes(), Signal::TERM), "a broker did not stop cleanly; see the logs in {shown}");
-    println!("Stopped.");
+    say!("Stopped.");
     Ok(())
 }

@@ -1,5 +1,8 @@
 //! The `ringwake` command.
 
+#[macro_use]
+mod say;
+
 pub mod bench;
 pub mod dev;
 pub mod local_cluster;

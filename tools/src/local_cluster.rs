@@ -177,7 +177,7 @@ impl LocalCluster {
                 broker.process = None;
                 let log = broker.log();
                 let cause = log.rsplit_once("error: ").map_or(status.to_string(), |(_, cause)| cause.trim().into());
-                bail!("broker {node} ended: {cause} (its log is {})", broker.home.join("log").display());
+                bail!("broker {node} ended: {cause}");
             }
         }
         Ok(())

@@ -1,3 +1,4 @@
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -31,7 +32,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let log =
+        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
     tracing_subscriber::registry().with(log).with(Targets::new().with_target("ringwake", Level::INFO)).init();
     let outcome = match Cli::parse().command {
         Command::Dev(options) => dev::run(&options),
@@ -41,7 +43,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            let _nobody_reads = writeln!(std::io::stderr(), "error: {error:#}");
             ExitCode::FAILURE
         }
     }

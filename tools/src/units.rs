@@ -11,9 +11,11 @@ pub fn bytes(text: &str) -> Result<u64, String> {
 
 /// `50k`, `1.5M`, `50,000` or `50_000`, and for a rate `/s` after any of them.
 pub fn count(text: &str) -> Result<u64, String> {
-    let number = text.trim().trim_end_matches("/s").replace(',', "");
+    let text = text.trim().trim_end_matches("/s");
+    let (number, is_grouped) = (text.replace(',', ""), text.split(',').skip(1).all(|group| group.len() == 3));
+    let is_whole = number.parse::<f64>().ok().is_none_or(|number| number.fract() == 0.0);
     let parsed = parse_size::Config::new().with_byte_suffix(parse_size::ByteSuffix::Deny).parse_size(number);
-    parsed.map_err(|_| "expected a number, such as 500, 50k or 1.5M".into())
+    parsed.ok().filter(|_| is_grouped && is_whole).ok_or("expected a whole number, such as 500, 50k or 1.5M".into())
 }
 
 /// `250us`, `10ms`, `30s`, `1m 30s`, or a plain number of seconds.
@@ -65,6 +67,9 @@ fn units_read_as_people_type_them() {
     assert_eq!(["50k", "50K/s", "50,000", "50_000", "0.05M"].map(|text| count(text).unwrap()), [50_000; 5]);
     assert_eq!(["90", "90s", "1m 30s", "1.5m", "90000MS"].map(|text| duration(text).unwrap().as_secs()), [90; 5]);
     assert!(
-        count("5kB").is_err() && duration("-1").is_err() && duration("nan").is_err() && short_duration("5").is_err()
+        ["5kB", "1,5", "0.5"].iter().all(|text| count(text).is_err())
+            && duration("-1").is_err()
+            && duration("nan").is_err()
+            && short_duration("5").is_err()
     );
 }

@@ -190,9 +190,11 @@ impl Generator {
         tally.sends.retries = self.producers.iter().map(Producer::retries).sum();
         let built =
             self.producers.into_iter().flat_map(Producer::abandon).chain(self.open.into_values().map(|open| open.sent));
-        let zero_us = tally.zero_us;
+        let (mut built, zero_us) = (Vec::from_iter(built), tally.zero_us);
+        built.sort_by_key(|sent| sent.due[0]);
+        built.iter().for_each(|sent| tally.end_gap(sent.lane, sent.due[0].0));
         let unbuilt = schedule.take_rest(tally.second()).into_iter().map(|(due, count)| (micros(zero_us, due), count));
-        tally.note_unfinished(built.flat_map(|sent| sent.due).chain(unbuilt));
+        tally.note_unfinished(built.into_iter().flat_map(|sent| sent.due).chain(unbuilt));
     }
 }
 

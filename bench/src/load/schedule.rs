@@ -108,6 +108,11 @@ impl Schedule {
         Some(due)
     }
 
+    /// Whether it has given as many messages as it was to.
+    pub fn is_counted_out(&self) -> bool {
+        self.left == 0
+    }
+
     pub fn end_by(&mut self, end: f64) {
         self.end = self.end.min(end);
     }

@@ -109,8 +109,14 @@ impl Tally {
         self.audit.acknowledge(sent.lane, sent.numbers);
         (self.acknowledged_in_all, self.interval.acknowledged) =
             (self.acknowledged_in_all + count, self.interval.acknowledged + count);
-        let last_us = std::mem::replace(&mut self.acknowledged_at_us[sent.lane % self.partitions], now_us);
-        let gap_us = now_us.saturating_sub(last_us.max(sent.due[0].0).max(self.zero_us));
+        self.end_gap(sent.lane, sent.due[0].0);
+    }
+
+    /// The lane's partition has kept a batch that was due then waiting until now.
+    pub fn end_gap(&mut self, lane: usize, due_us: u64) {
+        let now_us = self.now_us();
+        let last_us = std::mem::replace(&mut self.acknowledged_at_us[lane % self.partitions], now_us);
+        let gap_us = now_us.saturating_sub(last_us.max(due_us).max(self.zero_us));
         self.interval.longest_gap_ms = self.interval.longest_gap_ms.max(gap_us as f64 / 1e3);
     }
 
@@ -146,9 +152,10 @@ impl Tally {
 
     /// Ends the interval under way, and gives it.
     pub fn end_interval(&mut self) -> Interval {
+        let p99_ms = self.acknowledgement.p99_ms();
         let (acknowledgement, end_to_end) = (self.acknowledgement.take(), self.end_to_end.take());
         let next = Interval { from_second: self.second(), ..Interval::default() };
         let seconds = next.from_second - self.interval.from_second;
-        Interval { seconds, acknowledgement, end_to_end, ..std::mem::replace(&mut self.interval, next) }
+        Interval { seconds, p99_ms, acknowledgement, end_to_end, ..std::mem::replace(&mut self.interval, next) }
     }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures_util::future::join;
-use ringwake_runtime::sync::race;
-use ringwake_runtime::{random, sleep, timeout, timeout_at, wall_clock_ms};
+use ringwake_runtime::sync::{Event, race};
+use ringwake_runtime::{now, random, sleep, timeout, timeout_at, wall_clock_ms};
 use ringwake_wire::Offset;
 use ringwake_wire::client::{Cluster, Group, LATEST, Settings};
 
@@ -78,7 +78,7 @@ impl Trial<'_> {
         }
         let mut generator =
             Generator::start(&stage.cluster, topic, plan, tally).await.context("cannot start a producer")?;
-        let backlog_ends = self.write_backlog(&mut generator).await?;
+        let backlog_ends = self.write_backlog(&mut generator, &starts).await?;
         let start_readers = || Readers::start(&stage.cluster, topic, &starts, plan, groups, tally);
         let readers = OnceCell::new();
         if plan.consumers > 0 && backlog_ends.is_none() {
@@ -95,10 +95,11 @@ impl Trial<'_> {
         let (marks, in_force, usage) = (RefCell::default(), RefCell::default(), stage.host.usage().1.into());
         let watch = Watch { stage, plan, tally, marks, usage, in_force };
 
-        let (span, backlog, is_done) = (Cell::new(None), Cell::new(None), Cell::new(false));
+        let (span, backlog, is_done, done) = (Cell::new(None), Cell::new(None), Cell::new(false), Event::default());
         let produce = async {
             generator.follow(&schedule, zero_us).await;
             is_done.set(true);
+            done.notify();
             std::future::pending().await
         };
         let drain = async {
@@ -110,8 +111,8 @@ impl Trial<'_> {
             backlog.set(read.is_ok().then_some(Backlog { seconds, megabytes_per_second: bytes / seconds / 1e6 }));
         };
         let conduct = async {
-            let is_spent = || is_done.get() && backlog_ends.is_none();
-            span.set(self.measure_span(is_spent, drain).await);
+            let counted_out = done.wait_until(|| is_done.get() && schedule.borrow().is_counted_out());
+            span.set(self.measure_span(race(counted_out, drain)).await);
             schedule.borrow_mut().end_by(tally.borrow().second());
             self.patiently(self.poll_until(|| {
                 is_done.get()
@@ -139,8 +140,11 @@ impl Trial<'_> {
         let ended =
             || format!("nothing was measured: {} during the warm-up", self.ended_early.get().unwrap_or("it ended"));
         let failure = tally.borrow().first_failure.clone();
-        let (first, last, committed) =
-            span.take().with_context(|| failure.map_or_else(ended, |refusal| format!("a send failed: {refusal}")))?;
+        let is_in_vain = failure.is_some() && tally.borrow().sends.acknowledged == 0;
+        let (first, last, committed) = span
+            .take()
+            .filter(|_| !is_in_vain)
+            .with_context(|| failure.map_or_else(ended, |refusal| format!("a send failed: {refusal}")))?;
         let mut run = self.summarise(first, last, committed, is_live);
         (run.started_ms, run.marks, run.backlog) = (started_ms, watch.marks.take(), backlog.get());
         run.topic_settings = settings
@@ -159,7 +163,7 @@ impl Trial<'_> {
     }
 
     /// Gives where it ends.
-    async fn write_backlog(&self, generator: &mut Generator) -> anyhow::Result<Option<Vec<Offset>>> {
+    async fn write_backlog(&self, generator: &mut Generator, starts: &[Offset]) -> anyhow::Result<Option<Vec<Offset>>> {
         let Some(bytes) = self.plan.backlog_bytes else { return Ok(None) };
         let count = bytes.div_ceil(self.plan.message_bytes as u64);
         ensure!(!self.is_over_disk_limit(count), "the backlog's replicas would pass the disk limit");
@@ -167,17 +171,23 @@ impl Trial<'_> {
         let schedule = RefCell::new(Schedule::new(Load::Unlimited, 0.0, f64::MAX, count));
         race(generator.follow(&schedule, 0), self.poll_until(|| self.stage.stop.is_set() || self.is_broken())).await;
         ensure!(!self.stage.stop.is_set(), "interrupted while writing the backlog");
-        self.stage.host.after_backlog()?;
-        self.ends().await.map(Some)
+        self.tally.borrow().first_failure.clone().map_or(Ok(()), Err).context("cannot write the backlog")?;
+        // With `acks=0` or `1`, the last of it has yet to be committed.
+        let deadline = now() + self.patience;
+        loop {
+            let ends = self.ends().await?;
+            if ends.iter().zip(starts).map(|(end, start)| *end - *start).sum::<i64>() >= count as i64 {
+                self.stage.host.after_backlog()?;
+                return Ok(Some(ends));
+            }
+            ensure!(now() < deadline, "not all of the backlog was committed");
+            sleep(POLL_INTERVAL).await;
+        }
     }
 
     /// Waits out the warm-up and the measurement. Gives the totals at each end, and for `acks=0` and `1`, which can
     /// run ahead of the replicas, how many messages were committed between them.
-    async fn measure_span(
-        &self,
-        is_spent: impl Fn() -> bool,
-        drain: impl Future<Output = ()>,
-    ) -> Option<(Totals, Totals, Option<u64>)> {
+    async fn measure_span(&self, finished: impl Future<Output = ()>) -> Option<(Totals, Totals, Option<u64>)> {
         let (plan, tally) = (self.plan, &self.tally);
         let at = |second: f64| tally.borrow().instant(tally.borrow().zero_us + (second * 1e6) as u64);
         if timeout_at(at(0.0), self.poll_until(|| self.must_end())).await.is_some() {
@@ -195,7 +205,7 @@ impl Trial<'_> {
         };
         let first = self.totals();
         let measuring = async {
-            let ending = race(self.poll_until(|| self.must_end() || is_spent()), drain);
+            let ending = race(self.poll_until(|| self.must_end()), finished);
             match plan.seconds {
                 Some(seconds) => drop(timeout_at(at(seconds), ending).await),
                 None => ending.await,
@@ -274,7 +284,7 @@ impl Trial<'_> {
                 .filter(|_| is_live && plan.backlog_bytes.is_none()),
             generator: Some(Generation {
                 cores: last.generator.since(&first.generator).cpu_seconds / seconds,
-                late_p99_ms: Latency::of([&tally.lateness.take()]).map_or(0.0, |lateness| lateness.p99_ms),
+                late_p99_ms: tally.lateness.p99_ms().unwrap_or(0.0),
                 was_the_limit: false,
             }),
             brokers: brokers

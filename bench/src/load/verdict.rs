@@ -1,9 +1,9 @@
 //! What in a run is a failure, and what its reader should know.
 
-use super::plan::Plan;
+use super::plan::{Harm, Plan};
 use super::tally::Tally;
 use crate::producer::Acks;
-use crate::report::{Findings, Interval, MarkKind, Run, figures};
+use crate::report::{Findings, MarkKind, Run, figures};
 
 /// A thread this busy could not have done more.
 const SATURATED_CORES: f64 = 0.9;
@@ -20,7 +20,12 @@ pub fn judge(run: &mut Run, tally: &Tally, read: Option<Result<(), String>>, is_
     run.findings = Some(findings);
     note_gaps(run);
 
-    let (sends, leaders_moved) = (run.sends, run.marks.iter().any(|mark| mark.kind != MarkKind::IsrShrink));
+    let marked = |kind| run.marks.iter().filter(|mark| mark.kind == kind).count();
+    let (sends, unstruck) = (run.sends, plan.faults.len() - marked(MarkKind::Fault));
+    let leaders_moved = marked(MarkKind::Leader) > 0 || plan.faults.iter().any(|fault| fault.harm == Harm::Kill);
+    if unstruck > 0 && run.ended_early.is_none() {
+        run.missed.push(format!("The run was over before {unstruck} of its faults came."));
+    }
     let may_lose = plan.acks == Acks::None || (plan.acks == Acks::Leader && leaders_moved);
     let may_repeat = !plan.idempotent && sends.retries > 0;
     let refusal = tally.first_failure.as_ref().map(ToString::to_string).unwrap_or_default();
@@ -32,7 +37,11 @@ pub fn judge(run: &mut Run, tally: &Tally, read: Option<Result<(), String>>, is_
         (findings.reordered, "came out of order".into(), may_repeat.then_some(allowed_by_retries)),
         (damaged, "came back damaged".into(), None),
         (sends.failed, format!("could not be sent: {refusal}"), None),
-        (sends.unfinished, "were not acknowledged in time, and count as having taken until the end".into(), None),
+        (
+            if sends.failed == 0 { sends.unfinished } else { 0 },
+            "were not acknowledged in time, and count as having taken until the end".into(),
+            None,
+        ),
     ];
     for (count, what, excuse) in counts.into_iter().filter(|(count, ..)| *count > 0) {
         match excuse {
@@ -54,18 +63,24 @@ pub fn judge(run: &mut Run, tally: &Tally, read: Option<Result<(), String>>, is_
         run.notes.push("The backlog had not been read when the run ended.".into());
     }
     note_generator(run);
-    run.missed = missed_thresholds(run, &plan);
+    run.missed.extend(missed_thresholds(run, &plan));
 }
 
-/// Gives each fault the longest gap that ended between it and the next.
+/// Gives each fault the longest gap that ended after it and began before the next.
 fn note_gaps(run: &mut Run) {
-    let mut until = f64::MAX;
-    for mark in run.marks.iter_mut().rev().filter(|mark| mark.kind == MarkKind::Fault) {
-        let ends = |interval: &&Interval| {
-            interval.from_second + interval.seconds > mark.second && interval.from_second < until
-        };
-        mark.gap_ms = run.timeline.iter().filter(ends).map(|interval| interval.longest_gap_ms).reduce(f64::max);
-        until = mark.second;
+    const AT_ONCE_SECONDS: f64 = 0.05;
+    let times: Vec<_> = run.marks.iter().filter(|mark| mark.kind == MarkKind::Fault).map(|mark| mark.second).collect();
+    for mark in run.marks.iter_mut().filter(|mark| mark.kind == MarkKind::Fault) {
+        let next = times
+            .iter()
+            .find(|next| **next > mark.second + 2.0 * AT_ONCE_SECONDS)
+            .map_or(f64::MAX, |next| next - AT_ONCE_SECONDS);
+        let gaps =
+            run.timeline.iter().map(|interval| (interval.from_second + interval.seconds, interval.longest_gap_ms));
+        mark.gap_ms = gaps
+            .filter(|(end, gap_ms)| *end > mark.second && end - gap_ms / 1e3 < next)
+            .map(|(_, gap_ms)| gap_ms)
+            .reduce(f64::max);
     }
 }
 

@@ -79,7 +79,7 @@ impl Watch<'_> {
                 before.iter().zip(&after).filter(|(before, after)| differs(before, after)).count()
             };
             let changes = [
-                (MarkKind::Leader, count(|before, after| before.leader != after.leader), "the leader changed"),
+                (MarkKind::Leader, count(|before, after| before.epoch != after.epoch), "the leader changed"),
                 (MarkKind::IsrShrink, count(|before, after| before.isr.len() > after.isr.len()), "the ISR shrank"),
             ];
             for (kind, count, what) in changes.into_iter().filter(|(_, count, _)| *count > 0) {

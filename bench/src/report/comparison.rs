@@ -56,17 +56,70 @@ impl<'a> Comparison<'a> {
         Self { sides }
     }
 
+    /// What sets the sides apart most, in a line.
+    pub fn headline(&self) -> String {
+        type Measure = fn(&Run) -> Option<f64>;
+        let measures: [(&str, Measure); 3] = [
+            ("backlog speed", |run| Some(run.backlog?.megabytes_per_second)),
+            ("throughput", |run| Some(run.messages_per_second)),
+            ("p99", Run::worst_p99_ms),
+        ];
+        let median = |side: &Side<'_>, measure: Measure| {
+            Some(Spread::of(side.runs.iter().filter_map(|run| measure(run)))?.median)
+        };
+        if let [first, second] = &self.sides[..] {
+            let ratios = measures
+                .iter()
+                .filter_map(|(name, measure)| Some((*name, median(second, *measure)? / median(first, *measure)?)));
+            let telling =
+                ratios.filter(|(name, ratio)| ratio.is_finite() && (*name == "p99" || (ratio - 1.0).abs() > 0.02));
+            let parts: Vec<_> = telling.map(|(name, ratio)| format!("{}× the {name}", rounded(ratio))).collect();
+            if !parts.is_empty() {
+                return format!("{} has {} of {}", second.label, parts.join(" and "), first.label);
+            }
+        }
+        let mut by_p99: Vec<_> =
+            self.sides.iter().filter_map(|side| Some((median(side, Run::worst_p99_ms)?, side.label))).collect();
+        by_p99.sort_by(|one, other| one.0.total_cmp(&other.0));
+        match &by_p99[..] {
+            [(least, best), .., (most, worst)] => {
+                format!("p99 from {} for {best} to {} for {worst}", figures::millis(*least), figures::millis(*most))
+            }
+            [(p99, label)] => format!("{label} has a p99 of {}", figures::millis(*p99)),
+            [] => self.sides.iter().map(|side| side.label).collect::<Vec<_>>().join(", "),
+        }
+    }
+
+    /// Each part of the workload with its values, which are several where the runs differ in it.
+    pub fn workload(&self) -> Vec<(&'static str, Vec<String>)> {
+        let mut parts = Vec::<(_, Vec<_>)>::new();
+        for plan in self.sides.iter().flat_map(|side| &side.runs).filter_map(|run| run.plan.as_ref()) {
+            for (place, (name, value)) in plan.describe().into_iter().enumerate() {
+                match parts.get_mut(place) {
+                    Some((_, values)) if values.contains(&value) => {}
+                    Some((_, values)) => values.push(value),
+                    None => parts.push((name, vec![value])),
+                }
+            }
+        }
+        parts
+    }
+
     /// Each measure that any side has, with a cell for every side.
     pub fn rows(&self) -> Vec<(String, Vec<Option<Figure>>)> {
         let mut rows = vec![
-            self.row("Messages/s", |run| Some(run.messages_per_second)),
-            self.row("MB/s", |run| run.plan.as_ref().map(|_| run.megabytes_per_second)),
+            self.row("Messages/s", |run| (!run.only_reads()).then_some(run.messages_per_second)),
+            self.row("MB/s", |run| (run.plan.is_some() && !run.only_reads()).then_some(run.megabytes_per_second)),
             self.row("Backlog read, MB/s", |run| Some(run.backlog?.megabytes_per_second)),
         ];
         let are_ours = self.sides.iter().flat_map(|side| &side.runs).any(|run| run.plan.is_some());
         for until in [Until::Acknowledged, Until::Consumed] {
             for column in ["p50", "p99", "p99.9", "max"] {
-                let name = if are_ours { format!("{column} until {until}, ms") } else { format!("{column}, ms") };
+                let name = if are_ours || until == Until::Consumed {
+                    format!("{column} until {until}, ms")
+                } else {
+                    format!("{column}, ms")
+                };
                 rows.push(self.row(&name, |run| {
                     Some(run.latency(until)?.columns().into_iter().find(|(own, _)| *own == column)?.1)
                 }));
@@ -118,6 +171,15 @@ impl fmt::Display for Comparison<'_> {
         for line in &lines {
             let cells = line.iter().enumerate().map(|(column, cell)| format!("{cell:<0$}", width(column)));
             writeln!(f, "{}", cells.collect::<Vec<_>>().join("   ").trim_end())?;
+        }
+        let differing: Vec<_> = self
+            .workload()
+            .into_iter()
+            .filter(|(_, values)| values.len() > 1)
+            .map(|(name, _)| name.to_lowercase())
+            .collect();
+        if !differing.is_empty() {
+            writeln!(f, "\nThe runs differ in: {}.", differing.join(", "))?;
         }
         Ok(())
     }

@@ -14,12 +14,16 @@ use super::{Interval, Latency, Packed, Run, Until};
 
 const TICKS_PER_HALF: u32 = 5;
 
+fn heading(until: Until) -> String {
+    format!("[Nanoseconds from when a message was due until it was {until}]")
+}
+
 pub fn write_log(run: &Run, until: Until, mut out: impl Write) -> anyhow::Result<()> {
     let (started, mut serializer) =
         (std::time::UNIX_EPOCH + Duration::from_millis(run.started_ms as u64), V2DeflateSerializer::new());
     let mut log = IntervalLogWriterBuilder::new()
         .add_comment("[Histogram log format version 1.3]")
-        .add_comment(&format!("[Nanoseconds from when a message was due until it was {until}]"))
+        .add_comment(&heading(until))
         .with_start_time(started)
         .with_base_time(started)
         .with_max_value_divisor(NANOS_PER_MS)
@@ -56,13 +60,15 @@ pub fn write_distribution(run: &Run, until: Until, mut out: impl Write) -> io::R
 pub fn read_log(label: &str, text: &str, unit: Duration) -> anyhow::Result<Vec<Run>> {
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).filter(|line| !line.is_empty());
     let (text, mut timelines) = (lines.flat_map(|line| [line, "\n"]).collect::<String>(), BTreeMap::<_, Vec<_>>::new());
+    let is_end_to_end = text.contains(&heading(Until::Consumed));
     for (number, entry) in (1..).zip(IntervalLogIterator::new(text.as_bytes())) {
         let Ok(entry) = entry else { bail!("it is no HdrHistogram interval log: entry {number} cannot be understood") };
         let LogEntry::Interval(entry) = entry else { continue };
-        let (acknowledgement, acknowledged) = Packed::decode(entry.encoded_histogram(), unit.as_secs_f64() * 1e6)
+        let (latencies, acknowledged) = Packed::decode(entry.encoded_histogram(), unit.as_secs_f64() * 1e6)
             .with_context(|| format!("the histogram in entry {number} cannot be read"))?;
         let (from_second, seconds) = (entry.start_timestamp().as_secs_f64(), entry.duration().as_secs_f64());
-        let interval = Interval { from_second, seconds, acknowledged, acknowledgement, ..Interval::default() };
+        let mut interval = Interval { from_second, seconds, acknowledged, ..Interval::default() };
+        *if is_end_to_end { &mut interval.end_to_end } else { &mut interval.acknowledgement } = latencies;
         timelines.entry(entry.tag().map(|tag| tag.as_str())).or_default().push(interval);
     }
     ensure!(!timelines.is_empty(), "it holds no histogram");
@@ -70,12 +76,14 @@ pub fn read_log(label: &str, text: &str, unit: Duration) -> anyhow::Result<Vec<R
         let start = timeline.iter().map(|interval| interval.from_second).fold(f64::MAX, f64::min);
         timeline.iter_mut().for_each(|interval| interval.from_second -= start);
         let seconds = timeline.iter().map(|interval| interval.from_second + interval.seconds).fold(1e-3, f64::max);
-        let acknowledgement = Latency::of(timeline.iter().map(|interval| &interval.acknowledgement));
+        let [acknowledgement, end_to_end] = [Until::Acknowledged, Until::Consumed]
+            .map(|until| Latency::of(timeline.iter().map(|interval| interval.latencies(until))));
         Run {
             label: tag.map_or(label.into(), |tag| format!("{label} {tag}")),
             seconds,
-            messages_per_second: acknowledgement.map_or(0, |latency| latency.count) as f64 / seconds,
+            messages_per_second: acknowledgement.or(end_to_end).map_or(0, |latency| latency.count) as f64 / seconds,
             acknowledgement,
+            end_to_end,
             timeline,
             ..Run::default()
         }

@@ -33,6 +33,10 @@ impl Recorder {
         self.0.record_n(micros.min(LONGEST_US) * NANOS_PER_US, count).expect("it grows to fit");
     }
 
+    pub fn p99_ms(&self) -> Option<f64> {
+        (!self.0.is_empty()).then(|| self.0.value_at_quantile(0.99) as f64 / NANOS_PER_MS)
+    }
+
     /// Gives what was recorded since the last call.
     pub fn take(&mut self) -> Packed {
         let mut bytes = vec![];

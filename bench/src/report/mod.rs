@@ -12,7 +12,7 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
-use crate::load::Plan;
+use crate::load::{Load, Plan};
 
 pub use comparison::Comparison;
 pub use hdr::{read_log, write_distribution, write_log};
@@ -38,10 +38,19 @@ pub struct Setting {
     pub broker_settings: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Search {
+    /// For each run, whether it kept up and met the bound.
+    pub held: Vec<bool>,
+    /// Why it did not get to close in.
+    pub cut_short: Option<String>,
+}
+
+impl Search {
     /// The run with the highest rate that held.
-    pub best: Option<usize>,
+    pub fn best(&self) -> Option<usize> {
+        self.held.iter().rposition(|held| *held)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -143,6 +152,8 @@ pub struct Interval {
     pub acknowledged: u64,
     pub consumed: u64,
     pub longest_gap_ms: f64,
+    /// Until acknowledged.
+    pub p99_ms: Option<f64>,
     pub brokers: Option<Usage>,
     pub acknowledgement: Packed,
     pub end_to_end: Packed,
@@ -187,21 +198,26 @@ impl Run {
         [Until::Acknowledged, Until::Consumed].into_iter().filter_map(|until| Some((until, self.latency(until)?)))
     }
 
+    /// Whether it only read a backlog.
+    pub fn only_reads(&self) -> bool {
+        self.plan.as_ref().is_some_and(|plan| plan.load == Load::None)
+    }
+
     pub fn worst_p99_ms(&self) -> Option<f64> {
         self.latencies().map(|(_, latency)| latency.p99_ms).reduce(f64::max)
     }
 
     /// What to call a latency. Another tool's log does not say what it measured.
     pub fn name_of(&self, until: Until) -> String {
-        if self.plan.is_some() { format!("until {until}") } else { "as logged".into() }
+        if self.plan.is_some() || until == Until::Consumed { format!("until {until}") } else { "as logged".into() }
     }
 }
 
 impl Report {
     /// The runs that stand for it: of a search, the best, or else the last.
     pub fn results(&self) -> &[Run] {
-        match self.search {
-            Some(Search { best: Some(best) }) => self.runs.get(best..=best).unwrap_or_default(),
+        match self.search.as_ref().map(Search::best) {
+            Some(Some(best)) => self.runs.get(best..=best).unwrap_or_default(),
             Some(_) => &self.runs[self.runs.len().saturating_sub(1)..],
             None => &self.runs,
         }
@@ -213,7 +229,7 @@ impl Report {
         let own = self.results().iter().flat_map(|run| run.failures.iter().chain(&run.missed));
         let mut all: Vec<_> =
             own.chain(violations.into_iter().flat_map(|last| &last.failures)).map(String::as_str).collect();
-        all.extend(matches!(self.search, Some(Search { best: None })).then_some("No rate held."));
+        all.extend(self.search.as_ref().is_some_and(|search| search.best().is_none()).then_some("No rate held."));
         all.sort();
         all.dedup();
         all

@@ -79,15 +79,14 @@ impl Run {
                 [sends.acknowledged, sends.failed, sends.unfinished, sends.retries].map(count);
             let verb =
                 if self.plan.as_ref().is_some_and(|plan| plan.acks == Acks::None) { "sent" } else { "acknowledged" };
-            parts
-                .push(("Sends", format!("{done} {verb}, {failed} failed, {unfinished} unfinished, {retries} retries")));
+            parts.extend((!self.only_reads()).then(|| {
+                ("Sends", format!("{done} {verb}, {failed} failed, {unfinished} unfinished, {retries} retries"))
+            }));
             let [read, duplicated, reordered, damaged] = [read, duplicated, reordered, damaged].map(count);
             let lost = lost.map_or("loss unchecked".into(), |lost| format!("{} lost", count(lost)));
             parts.push((
                 "Read back",
-                format!(
-                    "{read} with the warm-up; {lost}, {duplicated} twice, {reordered} out of order, {damaged} damaged"
-                ),
+                format!("{read} in all; {lost}, {duplicated} twice, {reordered} out of order, {damaged} damaged"),
             ));
         }
         if let Some(usage) = self.brokers {
@@ -129,13 +128,15 @@ impl fmt::Display for Run {
         }
         let offered =
             self.offered_per_second.map_or(String::new(), |offered| format!(" of {} offered", whole(offered)));
-        writeln!(
-            f,
-            "{} messages/s{offered}, {} MB/s, for {:.1} s",
-            whole(self.messages_per_second),
-            rounded(self.megabytes_per_second),
-            self.seconds
-        )?;
+        if !self.only_reads() {
+            writeln!(
+                f,
+                "{} messages/s{offered}, {} MB/s, for {:.1} s",
+                whole(self.messages_per_second),
+                rounded(self.megabytes_per_second),
+                self.seconds
+            )?;
+        }
         for (place, (until, latency)) in self.latencies().enumerate() {
             if place == 0 {
                 writeln!(

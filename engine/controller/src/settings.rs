@@ -11,6 +11,9 @@ pub type Settings = BTreeMap<String, String>;
 
 pub const MIN_ISR: &str = "min.insync.replicas";
 pub const UNCLEAN_ELECTION: &str = "unclean.leader.election.enable";
+pub const CLEANER_BACKOFF: &str = "log.cleaner.backoff.ms";
+pub const CLEANER_MEMORY: &str = "log.cleaner.dedupe.buffer.size";
+pub const PRODUCER_EXPIRY: &str = "producer.id.expiration.ms";
 pub const GROUP_SESSION_TIMEOUT: &str = "consumer.session.timeout.ms";
 pub const GROUP_HEARTBEAT_INTERVAL: &str = "consumer.heartbeat.interval.ms";
 const MAX_VALUE_BYTES: usize = i16::MAX as usize;
@@ -110,6 +113,13 @@ pub static TOPIC_SETTINGS: &[Setting] = &[
     setting("remote.storage.enable", "", Kind::Off, "false"),
 ];
 
+/// Those that no topic has a value of its own for.
+pub static BROKER_SETTINGS: &[Setting] = &[
+    setting(CLEANER_BACKOFF, CLEANER_BACKOFF, Kind::Long(0), "15000"),
+    setting(CLEANER_MEMORY, CLEANER_MEMORY, Kind::Long(1024), "134217728"),
+    setting(PRODUCER_EXPIRY, PRODUCER_EXPIRY, int(1), "86400000"),
+];
+
 pub static GROUP_SETTINGS: &[Setting] = &[
     setting(GROUP_HEARTBEAT_INTERVAL, "group.consumer.heartbeat.interval.ms", int(1), "5000"),
     setting(GROUP_SESSION_TIMEOUT, "group.consumer.session.timeout.ms", int(1), "45000"),
@@ -120,7 +130,9 @@ impl Resource {
     pub fn setting(&self, name: &str) -> Option<&'static Setting> {
         match self {
             Self::Topic(_) => TOPIC_SETTINGS.iter().find(|setting| setting.name == name),
-            Self::Broker(_) => TOPIC_SETTINGS.iter().find(|setting| setting.broker_name == Some(name)),
+            Self::Broker(_) => {
+                TOPIC_SETTINGS.iter().chain(BROKER_SETTINGS).find(|setting| setting.broker_name == Some(name))
+            }
             Self::Group(_) => GROUP_SETTINGS.iter().find(|setting| setting.name == name),
         }
     }

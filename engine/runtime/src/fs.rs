@@ -58,7 +58,10 @@ impl File {
         assert!(position.is_multiple_of(BLOCK as u64) && parts.len() <= MAX_WRITE_PARTS);
         assert!(parts.iter().all(whole_blocks));
         let length: usize = parts.iter().map(Bytes::len).sum();
-        match self.0.write_durably(position, parts).await? {
+        let written = self.0.write_durably(position, parts).await?;
+        #[cfg(feature = "slow-flush")]
+        crate::sleep(std::time::Duration::from_millis(2)).await;
+        match written {
             written if written == length => Ok(()),
             written => Err(io::Error::other(format!("short write: {written} of {length} bytes"))),
         }

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ringwake_controller::Defaults;
+use ringwake_controller::settings::BROKER_SETTINGS;
 use ringwake_controller::settings::{Kind, MIN_ISR, Settings, TOPIC_SETTINGS, UNCLEAN_ELECTION};
 use ringwake_replica::LagLimits;
 use ringwake_wire::NodeId;
@@ -50,13 +51,10 @@ pub struct Config {
     pub shards: Vec<Option<usize>>,
     pub memory_bytes: usize,
     pub journal_bytes: u64,
-    /// The defaults for topics that the file gives, by their broker names.
-    pub topic_defaults: Settings,
+    /// What the file gives for the settings that can change at run time, by their broker names.
+    pub changeable: Settings,
     pub retention_interval: Duration,
-    /// `None` if nothing is compacted.
-    pub compaction_interval: Option<Duration>,
-    /// For the keys of a pass of compaction, on all shards together.
-    pub compaction_key_bytes: usize,
+    pub compacts: bool,
     pub follower_reads: bool,
     pub groups: GroupConfig,
     pub scrub_interval: Duration,
@@ -76,7 +74,6 @@ pub struct Config {
     pub max_fetch_bytes: usize,
     pub max_connections: usize,
     pub max_idle: Duration,
-    pub producer_expiry: Duration,
 
     /// Kafka settings that were given and have no effect.
     pub ignored: Vec<String>,
@@ -96,7 +93,6 @@ impl Config {
         let rebalance_after =
             Duration::from_secs(given.number_or("leader.imbalance.check.interval.seconds", 1..=INT as u64, 5)?);
         let session_timeout = given.millis("broker.session.timeout.ms", 2000)?;
-        let compaction_interval = given.millis("log.cleaner.backoff.ms", 15_000)?;
         let mut config = Self {
             node,
             network: Network::take(given, node, &host.name)?,
@@ -109,10 +105,9 @@ impl Config {
             )?,
             shards,
             journal_bytes: given.number_or("journal.bytes", 256 << 10..=1 << 30, 64 << 20)?,
-            topic_defaults: topic_defaults(given)?,
+            changeable: changeable(given)?,
             retention_interval: given.millis("log.retention.check.interval.ms", 300_000)?,
-            compaction_interval: given.flag("log.cleaner.enable", true)?.then_some(compaction_interval),
-            compaction_key_bytes: given.number_or("log.cleaner.dedupe.buffer.size", 1024..=usize::MAX, 128 * MIB)?,
+            compacts: given.flag("log.cleaner.enable", true)?,
             follower_reads: given.checked("replica.selector.class", Kind::Word(&[RACK_AWARE]))?.is_some(),
             groups: GroupConfig::take(given)?,
             scrub_interval: given.millis("log.scrub.interval.ms", 24 * 3600 * 1000)?,
@@ -137,7 +132,6 @@ impl Config {
             // The other half of the descriptors is for segments and peers.
             max_connections: given.number_or("max.connections", 0..=INT, INT)?.min(host.max_open_files / 2),
             max_idle: given.millis("connections.max.idle.ms", 600_000)?,
-            producer_expiry: given.millis("producer.id.expiration.ms", 24 * 3600 * 1000)?,
             ignored: vec![],
             known: BTreeMap::new(),
         };
@@ -152,7 +146,7 @@ impl Config {
     }
 }
 
-fn topic_defaults(given: &mut Properties) -> Result<Settings, ConfigError> {
+fn changeable(given: &mut Properties) -> Result<Settings, ConfigError> {
     const MINUTE_MS: i64 = 60_000;
     let mut defaults = Settings::new();
     // Of several that say the same, the one in the smallest unit counts.
@@ -167,7 +161,11 @@ fn topic_defaults(given: &mut Properties) -> Result<Settings, ConfigError> {
         }
         defaults.extend(count.map(|count| (in_ms.into(), (i64::from(count) * unit_ms).max(-1).to_string())));
     }
-    for setting in TOPIC_SETTINGS.iter().filter(|setting| ![MIN_ISR, UNCLEAN_ELECTION].contains(&setting.name)) {
+    for setting in TOPIC_SETTINGS
+        .iter()
+        .chain(BROKER_SETTINGS)
+        .filter(|setting| ![MIN_ISR, UNCLEAN_ELECTION].contains(&setting.name))
+    {
         let Some(key) = setting.broker_name else { continue };
         let kind = if key == "log.segment.bytes" { SEGMENT_BYTES } else { setting.kind };
         defaults.extend(given.checked(key, kind)?.map(|value| (key.into(), value)));

@@ -4,15 +4,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use regex_lite::{Regex, RegexBuilder};
 use ringwake_controller::Image;
 use ringwake_controller::settings::{GROUP_HEARTBEAT_INTERVAL, GROUP_SESSION_TIMEOUT};
 use ringwake_wire::{ErrorCode, PartitionId, Refusal, TopicId};
 use serde::{Deserialize, Serialize};
 
 use super::assignors::{Assignor, Partitions, Subscriber};
-use super::records::{self, Change, Key};
-use super::{Client, Identity, Terms, Turn};
+use super::patterns::{Patterns, compile};
+use super::records::{Change, Key};
+use super::{Client, Identity, Terms, Turn, records};
 
 pub const JOINING: i32 = 0;
 pub const LEAVING: i32 = -1;
@@ -21,7 +21,6 @@ pub const AWAY: i32 = -2;
 const MEMBER_BYTES: usize = 512;
 /// In a member's target, in what it holds, and among those that are taken.
 const PARTITION_BYTES: usize = 128;
-const MAX_PATTERN_BYTES: usize = 256 << 10;
 /// A member that waits for another to let go, or for its pattern, asks again this soon.
 const WAITING_INTERVAL_MS: i32 = 250;
 
@@ -114,26 +113,31 @@ pub struct Consumer {
     /// What any member holds or has yet to let go of.
     #[serde(skip)]
     pub taken: Partitions,
-    /// The topics that each pattern in use matches, in the image of `resolved_in`.
     #[serde(skip)]
-    matches: BTreeMap<String, Vec<TopicId>>,
+    patterns: Patterns,
+    /// A pattern that this heartbeat brought, and that is resolved from the next on.
     #[serde(skip)]
-    resolved_in: u64,
-}
-
-fn compile(pattern: &str) -> Result<Regex, Refusal> {
-    let build = |pattern: &str| RegexBuilder::new(pattern).size_limit(MAX_PATTERN_BYTES).build();
-    // By itself first, so that it cannot close the group around it.
-    let whole = build(pattern).and_then(|_| build(&format!("^(?:{pattern})$")));
-    whole.map_err(|error| {
-        Refusal::new(ErrorCode::InvalidRegularExpression, format!("the subscription's pattern is invalid: {error}"))
-    })
+    deferred: Option<String>,
+    /// The version of the image that `topics` stands for. While patterns are being resolved, targets stay as they are.
+    #[serde(skip)]
+    resolved_in: Option<u64>,
 }
 
 impl Consumer {
     pub fn new(epoch: i32) -> Self {
-        let (assignor, topics, emptied_ms, members, taken, matches, resolved_in) = Default::default();
-        Self { epoch, assignment_epoch: epoch, assignor, topics, emptied_ms, members, taken, matches, resolved_in }
+        let (assignor, topics, emptied_ms, members, taken, patterns, deferred, resolved_in) = Default::default();
+        Self {
+            epoch,
+            assignment_epoch: epoch,
+            assignor,
+            topics,
+            emptied_ms,
+            members,
+            taken,
+            patterns,
+            deferred,
+            resolved_in,
+        }
     }
 
     pub fn state(&self) -> &'static str {
@@ -212,15 +216,14 @@ impl Consumer {
         });
         let must_save = changed.is_some() || predecessor.is_some();
         // As in Kafka, a new pattern matches nothing until the next heartbeat. Clients have come to expect that.
-        let new_pattern = beat
-            .pattern
-            .as_ref()
-            .filter(|pattern| !pattern.is_empty() && subscribes_anew && !self.matches.contains_key(*pattern));
-        if let Some(pattern) = new_pattern {
-            self.refresh_if_stale(turn);
-            self.matches.insert(pattern.clone(), vec![]);
-        }
+        let is_new = |pattern: &String| {
+            !pattern.is_empty() && self.members.values().all(|member| member.profile.pattern != *pattern)
+        };
+        self.deferred = beat.pattern.clone().filter(|pattern| subscribes_anew && is_new(pattern));
         if let Some(old_id) = predecessor {
+            if old_id != *id && self.members.contains_key(id) {
+                self.remove(turn, std::slice::from_ref(id));
+            }
             let mut member = self.members.remove(&old_id).expect("it holds the instance id");
             (member.epoch, member.previous_epoch) = (JOINING, JOINING);
             member.assigned.values_mut().for_each(|since| *since = JOINING);
@@ -234,12 +237,12 @@ impl Consumer {
             self.refresh(turn, subscribes_anew);
         }
         self.refresh_if_stale(turn);
-        if self.epoch > self.assignment_epoch {
+        if self.epoch > self.assignment_epoch && self.resolved_in.is_some() {
             self.assign(turn);
         }
         let missed_an_answer = beat.epoch != self.members[id].epoch;
-        if new_pattern.is_some() {
-            self.resolved_in = 0;
+        if self.deferred.take().is_some() {
+            self.resolved_in = None;
         }
         let (has_moved, has_new_share) = self.reconcile(turn, id, beat.owned.as_ref());
         let member = self.members.get_mut(id).expect("it has joined");
@@ -249,7 +252,7 @@ impl Consumer {
         }
         let usual_ms = turn.setting(GROUP_HEARTBEAT_INTERVAL).unwrap_or(turn.config.heartbeat.default_ms);
         let is_waiting =
-            new_pattern.is_some() || (member.revoking.is_empty() && member.assigned.len() < member.target.len());
+            self.resolved_in.is_none() || (member.revoking.is_empty() && member.assigned.len() < member.target.len());
         Ok(Standing {
             epoch: member.epoch,
             interval_ms: if is_waiting { usual_ms.min(WAITING_INTERVAL_MS) } else { usual_ms },
@@ -320,11 +323,11 @@ impl Consumer {
 
     fn topics_of(&self, image: &Image, profile: &Profile) -> BTreeSet<TopicId> {
         let named = profile.topics.iter().filter_map(|name| image.topic_ids.get(name));
-        named.chain(self.matches.get(&profile.pattern).into_iter().flatten()).copied().collect()
+        named.chain(self.patterns.matches(&profile.pattern)).copied().collect()
     }
 
     pub fn refresh_if_stale(&mut self, turn: &mut Turn<'_>) {
-        if self.resolved_in != turn.image.version {
+        if self.resolved_in != Some(turn.image.version) {
             self.refresh(turn, false);
         }
     }
@@ -332,22 +335,15 @@ impl Consumer {
     /// Looks at what is subscribed to, and starts a new epoch if that or the members have changed.
     fn refresh(&mut self, turn: &mut Turn<'_>, members_changed: bool) {
         let (image, profiles) = (turn.image, || self.members.values().map(|member| &member.profile));
-        let mut known = std::mem::take(&mut self.matches);
-        known.retain(|_, _| self.resolved_in == image.version);
-        for pattern in
-            profiles().map(|profile| &profile.pattern).filter(|pattern| !pattern.is_empty()).collect::<BTreeSet<_>>()
-        {
-            let search = || {
-                let regex = compile(pattern).ok();
-                let matching =
-                    image.topic_ids.iter().filter(|(name, _)| regex.as_ref().is_some_and(|regex| regex.is_match(name)));
-                matching.map(|(_, id)| *id).collect()
-            };
-            self.matches.insert(pattern.clone(), known.remove(pattern).unwrap_or_else(search));
-        }
-        self.resolved_in = image.version;
+        let in_use = profiles().map(|profile| profile.pattern.as_str());
+        let in_use =
+            in_use.filter(|pattern| !pattern.is_empty() && Some(*pattern) != self.deferred.as_deref()).collect();
+        self.resolved_in = self.patterns.resolve(&in_use, image).then_some(image.version);
         let subscribed = profiles().flat_map(|profile| self.topics_of(image, profile));
-        let topics = subscribed.map(|id| (id, image.topics[&id].partitions.len() as i32)).collect();
+        let topics = match self.resolved_in {
+            Some(_) => subscribed.map(|id| (id, image.topics[&id].partitions.len() as i32)).collect(),
+            None => self.topics.clone(),
+        };
         let votes = |assignor: &&Assignor| profiles().filter(|profile| profile.assignor == Some(**assignor)).count();
         let assignor = *turn.config.assignors.iter().rev().max_by_key(votes).expect("there is one");
         if members_changed || topics != self.topics || assignor != self.assignor {

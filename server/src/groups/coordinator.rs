@@ -105,6 +105,12 @@ impl Shard {
         access: Access,
         request: impl FnOnce(&mut Group, &mut Turn<'_>, Waiter<R>) -> Result<(), Refusal>,
     ) -> Result<R, Refusal> {
+        // A small request can write much, so it waits like a producer while the followers are far behind.
+        if access == Access::Write && self.budgets.uncommitted.available() == 0 {
+            timeout(self.config.groups.commit_timeout, self.budgets.uncommitted.wait_for_room())
+                .await
+                .ok_or_else(not_available)?;
+        }
         let coordinator = self.coordinator(id).await?;
         if access == Access::Write && !coordinator.can_commit() {
             return Err(not_available());
@@ -183,7 +189,9 @@ impl Coordinator {
         if turn.members_changed || turn.changes.iter().any(|change| change.is_of_members) {
             held.members_weight = held.group.members_weight();
         }
-        held.memory.set(GROUP_BYTES + 2 * group_id.len() + held.members_weight + held.group.offsets.weight());
+        // Each record repeats the id, and deleting the group writes them all at once.
+        let ids_weight = (1 + held.group.record_count()) * group_id.len();
+        held.memory.set(GROUP_BYTES + ids_weight + held.members_weight + held.group.offsets.weight());
         if !turn.changes.is_empty() {
             held.written_to = self.write(turn.now_ms, &turn.changes);
         }

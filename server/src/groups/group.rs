@@ -54,6 +54,12 @@ impl Group {
         }
     }
 
+    /// How many records in the log stand for it, at most.
+    pub(super) fn record_count(&self) -> usize {
+        let members = if let Members::Consumer(group) = &self.members { group.members.len() } else { 0 };
+        1 + members + self.offsets.count()
+    }
+
     pub(super) fn members_weight(&self) -> usize {
         match &self.members {
             Members::Unknown => 0,

@@ -11,6 +11,7 @@ mod coordinator;
 mod group;
 mod migration;
 mod offsets;
+mod patterns;
 mod records;
 mod turn;
 

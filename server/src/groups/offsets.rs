@@ -34,11 +34,16 @@ impl Committed {
 pub struct Offsets {
     by_topic: BTreeMap<String, BTreeMap<i32, Committed>>,
     weight: usize,
+    count: usize,
 }
 
 impl Offsets {
     pub fn weight(&self) -> usize {
         self.weight
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
     }
 
     pub fn is_empty(&self) -> bool {
@@ -64,11 +69,13 @@ impl Offsets {
             self.by_topic.insert(topic.into(), BTreeMap::new());
         }
         let offsets = self.by_topic.get_mut(topic).expect("inserted above");
+        self.count += usize::from(committed.is_some());
         self.weight += committed.as_ref().map_or(0, |new| new.weight(topic));
         let old = match committed {
             Some(committed) => offsets.insert(index, committed),
             None => offsets.remove(&index),
         };
+        self.count -= usize::from(old.is_some());
         self.weight -= old.as_ref().map_or(0, |old| old.weight(topic));
         if offsets.is_empty() {
             self.by_topic.remove(topic);

@@ -1,8 +1,10 @@
 //! Retention and compaction. A leader decides how far each goes, and its followers go as far.
 
 use std::rc::Rc;
+use std::time::Duration;
 use std::time::Instant;
 
+use ringwake_controller::settings::{CLEANER_BACKOFF, CLEANER_MEMORY};
 use ringwake_log::Log;
 use ringwake_replica::Bounds;
 use ringwake_runtime::{now, sleep, timeout_at};
@@ -54,9 +56,11 @@ impl Shard {
     }
 
     pub(super) async fn keep_compacting(self: Rc<Self>) {
-        let Some(interval) = self.config.compaction_interval else { return };
+        if !self.config.compacts {
+            return;
+        }
         loop {
-            let due = now() + interval;
+            let due = now() + Duration::from_millis(self.setting(CLEANER_BACKOFF).clamp(1, u32::MAX.into()));
             while now() < due
                 && let Some(id) =
                     timeout_at(due, self.upkeep_needed.wait_for(|| self.to_compact.borrow_mut().pop_first())).await
@@ -81,7 +85,7 @@ impl Shard {
             log.note_compacted_everywhere(leading.least_durable(replicas, log, |bounds| bounds.compacted));
             log.compaction_target(rules)
         });
-        log.compact(target, rules, self.config.compaction_key_bytes / self.config.shards.len()).await;
+        log.compact(target, rules, self.setting(CLEANER_MEMORY) as usize / self.config.shards.len()).await;
         if log.bounds().compacted > before.compacted {
             tracing::info!(event = "compaction", "{partition}: compacted up to offset {}", log.bounds().compacted);
         }

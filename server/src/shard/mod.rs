@@ -32,6 +32,7 @@ pub use partition::{Following, Partition, Role};
 pub use read::{Read, ReadOutcome, Reader, Watcher};
 
 use crate::policy::Policy;
+use crate::policy::broker_number;
 use crate::replication::{self, Feed, Link, LinkKey};
 use crate::{Config, ShardMetrics};
 
@@ -195,6 +196,11 @@ impl Shard {
         let image = self.image.borrow();
         let policy = Policy::new(&image, &self.config, &image.topics.get(&topic)?.settings);
         Some(policies.entry(topic).or_insert(policy.into()).clone())
+    }
+
+    /// One of the broker's settings that can change at run time.
+    fn setting(&self, name: &str) -> u64 {
+        broker_number(&self.image.borrow(), &self.config, name)
     }
 
     pub fn is_short_of_space(&self) -> bool {

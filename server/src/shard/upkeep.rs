@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use ringwake_controller::protocol::ChangeIsrs;
+use ringwake_controller::settings::PRODUCER_EXPIRY;
 use ringwake_runtime::{Task, now, random, sleep, spawn, wall_clock_ms};
 use ringwake_wire::{ErrorCode, Offset, Refusal};
 
@@ -90,10 +91,9 @@ impl Shard {
     }
 
     async fn expire_producers(self: Rc<Self>) {
-        let expiry = self.config.producer_expiry;
         loop {
-            sleep(expiry.min(EXPIRY_INTERVAL)).await;
-            let cutoff_ms = wall_clock_ms() - expiry.as_millis() as i64;
+            sleep(Duration::from_millis(self.setting(PRODUCER_EXPIRY)).min(EXPIRY_INTERVAL)).await;
+            let cutoff_ms = wall_clock_ms() - self.setting(PRODUCER_EXPIRY) as i64;
             self.all_partitions().iter().for_each(|partition| partition.log.expire_producers(cutoff_ms));
         }
     }

@@ -3,17 +3,20 @@
 use std::rc::Rc;
 
 use futures_util::future::join;
-use kafka_protocol::messages::{DeleteGroupsRequest, ListGroupsRequest};
+use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestTopic;
+use kafka_protocol::messages::{
+    ConsumerGroupHeartbeatRequest, DeleteGroupsRequest, ListGroupsRequest, OffsetCommitRequest,
+};
 use ringwake_runtime::sleep;
 use ringwake_wire::client::{ClientError, Cluster, Group, Offsets, TopicSpec};
-use ringwake_wire::codec::text;
+use ringwake_wire::codec::{text, topic_name};
 use ringwake_wire::{ErrorCode, NodeId, Offset};
 
 use crate::cluster::{PATIENCE, Settings, Sim, TOPIC, address, ms, scenario_on};
 use crate::events;
 use crate::members::Protocol::{Classic, Consumer};
 use crate::members::{Place, SHORT_SESSIONS, Team, await_even_shares};
-use crate::requests::{ALL, Answer, call, fetch_request, fetch_with, keyed, produce_to};
+use crate::requests::{ALL, Answer, call, fetch_request, fetch_with, keyed, outcome, produce_to};
 
 const OFFSETS_TOPIC: &str = "__consumer_offsets";
 const PARTITIONS: usize = 6;
@@ -231,5 +234,71 @@ fn groups_stay_within_their_memory_and_those_there_go_on() {
         let deletion = DeleteGroupsRequest::default().with_groups_names(vec![text("1").into(), text("2").into()]);
         call(offsets_replicas(sim).await[0], &deletion).await.unwrap();
         assert_eq!((commit(sim, "new", 1).await, committed(sim, "1").await), (Ok(()), None));
+    });
+}
+
+#[test]
+fn a_small_commit_cannot_write_without_bound() {
+    group_scenario(&[], async |sim, _| {
+        let group = Group::new(&sim.client, &"g".repeat(32_000));
+        let topic = OffsetCommitRequestTopic::default()
+            .with_name(topic_name(TOPIC))
+            .with_partitions(vec![Default::default(); 4000]);
+        let answer = group
+            .ask(&OffsetCommitRequest::default().with_group_id(group.id.clone()).with_topics(vec![topic]))
+            .await
+            .unwrap();
+        assert_eq!(outcome(answer.topics[0].partitions[0].error_code, ()), Err(ErrorCode::InvalidCommitOffsetSize));
+    });
+}
+
+/// Joins with a pattern, or beats in `epoch`. Gives the member's epoch and how many partitions it has.
+async fn beat(group: &Group, (member, instance): (&str, Option<&str>), pattern: &str, epoch: i32) -> (i32, usize) {
+    let request = ConsumerGroupHeartbeatRequest::default()
+        .with_group_id(group.id.clone())
+        .with_member_id(text(member))
+        .with_instance_id(instance.map(text))
+        .with_member_epoch(epoch)
+        .with_rebalance_timeout_ms(60_000)
+        .with_subscribed_topic_regex(Some(text(pattern)))
+        .with_topic_partitions(Some(vec![]));
+    let ask =
+        async || group.ask(&request).await.and_then(|answer| Ok(group.check(answer.error_code).map(|()| answer)?));
+    let answer = Cluster::retry(PATIENCE, ask).await.unwrap();
+    let topics = answer.assignment.into_iter().flat_map(|assignment| assignment.topic_partitions);
+    (answer.member_epoch, topics.map(|topic| topic.partitions.len()).sum())
+}
+
+#[test]
+fn a_pattern_follows_the_topics_and_is_not_new_to_a_new_coordinator() {
+    group_scenario(&[], async |sim, _| {
+        let (group, first) = (Group::new(&sim.client, "g"), ("first", None));
+        assert_eq!(
+            (beat(&group, first, "t.*", 0).await, beat(&group, first, "t.*", 2).await),
+            ((2, 0), (3, PARTITIONS))
+        );
+        sim.create("two", &[1], &[]).await;
+        assert_eq!(beat(&group, first, "t.*", 3).await, (4, PARTITIONS + 1));
+        sim.client.delete_topic("two").await.unwrap();
+        sleep(ms(100)).await;
+        assert_eq!(beat(&group, first, "t.*", 4).await, (5, PARTITIONS));
+        sim.machine(offsets_replicas(sim).await[0]).kill();
+        assert_eq!(
+            (beat(&group, ("second", None), "t.*", 0).await, beat(&group, first, "t.*", 5).await),
+            ((6, 0), (6, PARTITIONS / 2))
+        );
+    });
+}
+
+#[test]
+fn a_member_that_takes_over_an_instance_lets_go_of_what_it_held() {
+    group_scenario(&[], async |sim, _| {
+        let group = Group::new(&sim.client, "g");
+        let (epoch, _) = beat(&group, ("b", None), TOPIC, 0).await;
+        assert_eq!(beat(&group, ("b", None), TOPIC, epoch).await.1, PARTITIONS);
+        for epoch in [0, -2] {
+            beat(&group, ("a", Some("instance")), TOPIC, epoch).await;
+        }
+        assert_eq!(beat(&group, ("b", Some("instance")), TOPIC, 0).await.1, PARTITIONS);
     });
 }

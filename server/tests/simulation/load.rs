@@ -110,6 +110,7 @@ fn every_kind_of_load_is_delivered_whole() {
                 (1000, Some(0), &vec![]),
                 "{plan:?}"
             );
+            assert!(plan.count.is_some() || (480.0..520.0).contains(&run.messages_per_second), "{plan:?}: {run}");
         }
         let backlog =
             Plan { load: Load::None, backlog_bytes: Some(200_000), seconds: None, warm_up_seconds: 0.0, ..steady() };
@@ -140,6 +141,7 @@ fn sends_that_never_finish_are_counted_and_fail_the_run() {
             "{:?}",
             run.sends
         );
+        assert!(run.marks[0].gap_ms >= Some(4990.0));
         assert!(
             run.acknowledgement.unwrap().max_ms >= 5000.0 && run.failures[0].contains("were not acknowledged in time")
         );
@@ -176,8 +178,8 @@ fn a_search_closes_in_on_the_rate_that_the_bound_allows() {
             Plan { shape, outstanding: Some(1), linger_us: 0, seconds: Some(1.0), warm_up_seconds: 0.1, ..steady() };
         let limit = run(sim, Plan { load: Load::Unlimited, ..plan.clone() }).await.messages_per_second;
         let stage = Stage { cluster: sim.client.fork(), host: &Simulated(sim), stop: Switch::default() };
-        let (runs, best) = load::search(&stage, &Plan { max_p99_ms: Some(50.0), ..plan }).await.unwrap();
-        let found = runs[best.unwrap()].messages_per_second;
+        let (runs, search) = load::search(&stage, &Plan { max_p99_ms: Some(50.0), ..plan }).await.unwrap();
+        let found = runs[search.best().unwrap()].messages_per_second;
         assert!((0.7 * limit..1.1 * limit).contains(&found), "{found} of {limit}");
     });
 }

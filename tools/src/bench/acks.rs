@@ -56,10 +56,14 @@ pub fn run(
         disk_limit_bytes: target.disk_limit()?,
         ..Plan::default()
     };
-    let (measured, setting) =
-        target.stage(&stop, None, async move |stage| acks::compare(stage, &plan, &levels, producers.into()).await)?;
+    ensure!(
+        levels.iter().enumerate().all(|(place, level)| !levels[..place].contains(level)),
+        "--acks names a level twice"
+    );
+    let ((measured, outcome), setting) = target
+        .stage(&stop, None, async move |stage| Ok(acks::compare(stage, &plan, &levels, producers.into()).await))?;
     if !measured.0.is_empty() {
-        println!("\n{measured}");
+        say!("\n{measured}");
         let (at_rate, peaks): (Vec<_>, Vec<_>) =
             measured.0.into_iter().map(|level| (level.at_rate, level.peak)).unzip();
         let report = Report { setting, runs: [at_rate, peaks].concat(), search: None };
@@ -69,8 +73,7 @@ pub fn run(
             &report,
             &[("At a fixed rate", Comparison::new(at_rate)), ("At the peak", Comparison::new(peaks))],
         )?;
-        println!("Saved {} and the files beside it.", page.display());
+        say!("Saved {} and the files beside it.", page.display());
     }
-    ensure!(!stop.is_set(), "interrupted; its topics and data have been removed");
-    Ok(())
+    outcome
 }

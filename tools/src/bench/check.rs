@@ -45,14 +45,14 @@ pub fn run(Options { bootstrap_server, rate, duration }: Options) -> anyhow::Res
                 ..Workload::default()
             };
             let checker = Checker::start(cluster.clone(), workload, PATIENCE).await?;
-            eprintln!("Checking with topic {topic}");
+            remark!("Checking with topic {topic}");
             timeout(duration, stop.wait()).await;
             checker.finish(PATIENCE).await
         };
         with_own_topic(&cluster, &usual.shape, check).await
     };
     let findings = ringwake_runtime::run(check)??;
-    println!("All {} acknowledged messages were read back at their offsets, once and in order.", findings.acknowledged);
-    println!("The longest gap between acknowledgements on any partition was {} ms.", findings.longest_gap.as_millis());
+    say!("All {} acknowledged messages were read back at their offsets, once and in order.", findings.acknowledged);
+    say!("The longest gap between acknowledgements on any partition was {} ms.", findings.longest_gap.as_millis());
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! What a benchmark needs of this machine: its processes, its hardware and its terminal.
 
+use std::cell::Cell;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
@@ -29,6 +30,7 @@ pub struct Machine {
     /// On a terminal.
     bar: Option<ProgressBar>,
     unshown: RefCell<Vec<Interval>>,
+    acknowledged: Cell<f64>,
 }
 
 fn usage_of(process: i32) -> procfs::ProcResult<Usage> {
@@ -61,7 +63,7 @@ impl Machine {
         others
             .iter()
             .try_for_each(|id| usage_of(*id).map(drop).with_context(|| format!("cannot watch process {id}")))?;
-        let style = ProgressStyle::with_template("{bar:20} {wide_msg}")?;
+        let style = ProgressStyle::with_template("{bar:8} {wide_msg}")?;
         let bar = std::io::stderr().is_terminal().then(|| ProgressBar::new(1000).with_style(style));
         Ok(Self {
             own: own.into(),
@@ -70,6 +72,7 @@ impl Machine {
             after_backlog,
             bar,
             unshown: RefCell::default(),
+            acknowledged: Cell::new(0.0),
         })
     }
 
@@ -114,7 +117,7 @@ impl Host for Machine {
 
     fn announce(&self, plan: &Plan, step: &str) {
         self.unshown.take();
-        let print = || eprintln!("{}: {step}", plan.label.escape_debug());
+        let print = || remark!("{}: {step}", plan.label.escape_debug());
         self.bar.as_ref().map_or_else(print, |bar| bar.suspend(print));
     }
 
@@ -135,20 +138,20 @@ impl Host for Machine {
             .filter(|_| plan.acks != Acks::None)
         {
             Some(latency) => format!(", p50 {}, p99 {}", millis(latency.p50_ms), millis(latency.p99_ms)),
-            None if second < SECONDS_PER_LINE / 2.0 => ", warming up".into(),
+
             None => String::new(),
         };
-        let line = format!(
-            "{second:>5.0} s  {} messages/s in, {megabytes} MB/s, {} out{latency}",
-            whole(written),
-            whole(read)
-        );
+        let time = if second < SECONDS_PER_LINE / 2.0 { "warm-up".into() } else { format!("{second:.0} s") };
+        let line = format!("{time:>7}  {}/s in, {}/s out, {megabytes} MB/s{latency}", whole(written), whole(read));
+        self.acknowledged.update(|count| count + written * seconds);
+        let share =
+            plan.count.map(|count| self.acknowledged.get() / count as f64).or(plan.seconds.map(|end| second / end));
         match &self.bar {
             Some(bar) => {
-                bar.set_position(plan.seconds.map_or(0.0, |end| 1000.0 * second / end) as u64);
+                bar.set_position((share.unwrap_or(0.0) * 1000.0) as u64);
                 bar.set_message(line);
             }
-            None => eprintln!("{line}"),
+            None => remark!("{line}"),
         }
     }
 }

@@ -53,6 +53,8 @@ fn read_input(path: &Path, unit: Duration) -> anyhow::Result<Vec<Report>> {
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
+    let is_data = is_json(&options.out) || options.inputs.contains(&options.out);
+    ensure!(!is_data, "--out names the page to write, and {} looks like an input", options.out.display());
     let (unit, mut inputs) = (humantime::parse_duration(&format!("1{}", options.hlog_unit.to_lowercase()))?, vec![]);
     for input in &options.inputs {
         let labelled = input.to_str().filter(|_| !input.exists()).and_then(|text| {
@@ -80,10 +82,10 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let reports: Vec<_> = inputs.into_iter().flat_map(|(_, _, reports)| reports).collect();
     let comparison = Comparison::new(reports.iter().flat_map(Report::results));
     ensure!(!comparison.sides.is_empty(), "there is no run in these files");
-    println!("{comparison}");
+    say!("{comparison}");
     let out = if options.out.is_dir() { options.out.join("report.html") } else { options.out.clone() };
     std::fs::write(&out, page(&reports, &[("Side by side", comparison)]))
         .with_context(|| format!("cannot write {}", out.display()))?;
-    println!("Saved {}.", out.display());
+    say!("Saved {}.", out.display());
     Ok(())
 }

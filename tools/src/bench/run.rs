@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use ringwake_bench::load::{Fault, Harm, Keys, Load, Plan};
-use ringwake_bench::report::{Comparison, Report, Search, figures};
+use ringwake_bench::report::{Comparison, Report, figures};
 use ringwake_bench::{Acks, STAMP_BYTES, TopicShape, load};
 use ringwake_wire::compression::Codec;
 
@@ -281,16 +281,17 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     options.output.check()?;
     let ((runs, search), setting) =
         options.target.stage(&stop, options.after_backlog.clone(), async move |stage| match is_search {
-            true => load::search(stage, &plan).await.map(|(runs, best)| (runs, Some(Search { best }))),
+            true => load::search(stage, &plan).await.map(|(runs, search)| (runs, Some(search))),
             false => Ok((vec![load::run(stage, &plan).await?], None)),
         })?;
     let report = Report { setting, runs, search };
     let Some(result) = report.results().first() else { bail!("interrupted before anything was measured") };
     let page = options.output.save(&options.label, &report, &[("", Comparison::new([result]))])?;
-    if let Some((Search { best: Some(_) }, rate)) = search.zip(result.offered_per_second) {
-        println!("\nThe highest rate that held was {} messages/s.", figures::whole(rate));
+    if let Some((search, rate)) = report.search.as_ref().zip(result.offered_per_second) {
+        search.best().inspect(|_| say!("\nThe highest rate that held was {} messages/s.", figures::whole(rate)));
+        search.cut_short.iter().for_each(|why| say!("{why}"));
     }
-    println!("\n{result}\nSaved {} and the files beside it.", page.display());
+    say!("\n{result}\nSaved {} and the files beside it.", page.display());
     ensure!(report.failures().is_empty(), "{}", report.failures().join("\n"));
     ensure!(!stop.is_set(), "interrupted");
     Ok(())

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Lints this directory's shell, Java, Go and Python.
+# Lints the shell, Java, Go and Python here and in bench/matrix.
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
 # shellcheck source=tools/tests/outside/paths.sh
@@ -8,7 +8,7 @@ source "$here/paths.sh"
 export RUFF_CACHE_DIR=$outside/ruff MYPY_CACHE_DIR=$outside/mypy
 
 cd "$here/../../.."
-shellcheck tools/tests/outside/*.sh
+shellcheck tools/tests/outside/*.sh bench/matrix/run
 
 # The two warnings left out are about Kafka's jars.
 javac -Xlint:all,-path,-classfile -Werror -proc:none -d "$outside/classes" "$here"/java/*.java
@@ -17,7 +17,9 @@ cd "$here/go"
 diff /dev/null <(gofmt -d . 2>&1)
 go vet ./...
 
-cd "$here/python"
-"$outside/venv/bin/ruff" format --check --quiet
-"$outside/venv/bin/ruff" check --quiet
-"$outside/venv/bin/mypy" --no-error-summary .
+for directory in "$here/python" "$here/../../../bench/matrix"; do
+    cd "$directory"
+    "$outside/venv/bin/ruff" format --check --quiet --config "$here/python/pyproject.toml"
+    "$outside/venv/bin/ruff" check --quiet --config "$here/python/pyproject.toml"
+    "$outside/venv/bin/mypy" --no-error-summary --config-file "$here/python/pyproject.toml" .
+done

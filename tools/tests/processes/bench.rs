@@ -77,7 +77,7 @@ fn runs_on_another_cluster_are_judged_compared_and_cleaned_up() {
     assert_refused(here, &format!("{run} --topic missing"), "topic missing");
     let (succeeded, printed) =
         Running::start(here, &format!("{run} --rate 100 --warm-up 0 --duration 10m --label cut"))
-            .until("messages/s in")
+            .until("/s in")
             .interrupt();
     assert!(!succeeded && printed.contains("it was interrupted") && printed.contains(" 0 lost"), "{printed}");
     assert!(saved(here.join("cut.json"))["runs"][0]["sends"]["acknowledged"].as_u64() > Some(0));
@@ -89,7 +89,7 @@ fn bad_options_and_files_are_named() {
     let directory = scratch();
     std::fs::write(directory.path().join("notes.hlog"), "hello\n").unwrap();
     let cases = [
-        ("run --rate fast", "expected a number, such as"),
+        ("run --rate fast", "expected a whole number"),
         ("run --linger 5", "give a unit, as in 5ms"),
         ("run --message-size 1", "expected from 20"),
         ("run --load poisson", "needs --rate"),
@@ -97,6 +97,7 @@ fn bad_options_and_files_are_named() {
         ("run --kill 4@1s", "there is no broker 4"),
         ("run --out notes.hlog", "cannot write to notes.hlog"),
         ("report notes.hlog", "notes.hlog: it is no HdrHistogram interval log"),
+        ("report notes.hlog --out notes.hlog", "looks like an input"),
         ("report missing.json", "cannot read missing.json"),
     ];
     for (arguments, expected) in cases {
@@ -129,8 +130,7 @@ fn acks_on_another_cluster_stops_at_the_disk_limit_and_is_void_when_an_isr_shrin
     let printed = succeed(directory.path(), &format!("{bench} --rate 100 --duration 10m --disk-limit 400kB"));
     assert!(printed.contains("it reached the disk limit"), "{printed}");
 
-    let running =
-        Running::start(directory.path(), &format!("{bench} --rate 100 --duration 10m")).until("messages/s in");
+    let running = Running::start(directory.path(), &format!("{bench} --rate 100 --duration 10m")).until("/s in");
     cluster.end(&[3], Signal::KILL);
     let (succeeded, printed) = running.finish();
     assert!(!succeeded && printed.contains("the run is void"), "{printed}");

@@ -4,6 +4,7 @@ use maud::{Markup, html};
 
 use super::plot::{Axis, Plot, percent};
 use crate::producer::Acks;
+use crate::report::Search;
 use crate::report::comparison::{Comparison, Spread};
 use crate::report::histogram::NANOS_PER_MS;
 use crate::report::{Interval, MarkKind, Packed, Run, Until, figures};
@@ -160,27 +161,29 @@ pub fn rates(run: &Run) -> Markup {
 }
 
 /// Each search's p99 against the rate that its steps reached.
-pub fn searches(searches: &[&[Run]]) -> Markup {
-    let points = |runs: &[Run]| {
-        let mut runs: Vec<_> = runs.iter().collect();
-        runs.sort_by(|one, other| {
+pub fn searches(searches: &[(&[Run], &Search)]) -> Markup {
+    let points = |runs: &[Run], search: &Search| {
+        let mut steps: Vec<_> = runs.iter().zip(&search.held).collect();
+        steps.sort_by(|(one, _), (other, _)| {
             one.offered_per_second.unwrap_or(0.0).total_cmp(&other.offered_per_second.unwrap_or(0.0))
         });
-        Vec::from_iter(runs.into_iter().filter_map(|run| Some((run.messages_per_second, run.worst_p99_ms()?))))
+        Vec::from_iter(
+            steps.into_iter().filter_map(|(run, held)| Some(((run.messages_per_second, run.worst_p99_ms()?), *held))),
+        )
     };
-    let lines: Vec<_> = searches.iter().map(|runs| (&runs[0].label, points(runs))).collect();
-    let (bound, all) =
-        (searches[0][0].plan.as_ref().and_then(|plan| plan.max_p99_ms), lines.iter().flat_map(|(_, points)| points));
+    let lines: Vec<_> = searches.iter().map(|(runs, search)| (&runs[0].label, points(runs, search))).collect();
+    let bound = searches[0].0[0].plan.as_ref().and_then(|plan| plan.max_p99_ms);
+    let all = lines.iter().flat_map(|(_, points)| points).map(|(point, _)| point);
     let x = Axis::linear(all.clone().map(|(rate, _)| *rate).fold(1.0, f64::max), false, "");
     let plot = Plot { x, y: Axis::latency(all.map(|(_, p99)| *p99).chain(bound)) };
     let drawing = html! {
         @if let Some(bound) = bound { polyline.thin.ink.dashed points=(plot.points([(0.0, bound), (f64::MAX, bound)])) {} }
-        @for (place, (_, points)) in lines.iter().enumerate() { polyline class=(colour(place)) points=(plot.points(points.iter().copied())) {} }
+        @for (place, (_, points)) in lines.iter().enumerate() { polyline class=(colour(place)) points=(plot.points(points.iter().map(|(point, _)| *point))) {} }
     };
     let dots = html! {
         @for (place, (_, points)) in lines.iter().enumerate() {
-            @for (rate, p99) in points {
-                i.dot.(colour(place)).hollow[bound.is_some_and(|bound| *p99 > bound)]
+            @for ((rate, p99), held) in points {
+                i.dot.(colour(place)).hollow[!held]
                     style={ "left:" (percent(plot.x.place(*rate))) ";bottom:" (percent(plot.y.place(*p99))) }
                     title={ (figures::whole(*rate)) " messages/s, p99 " (figures::millis(*p99)) } {}
             }

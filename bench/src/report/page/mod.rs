@@ -10,6 +10,7 @@ use std::time::Duration;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use crate::load::Load;
+use crate::report::Search;
 use crate::report::comparison::Comparison;
 use crate::report::figures::{millis, rounded, whole};
 use crate::report::{Report, Run, Setting};
@@ -23,7 +24,11 @@ pub fn page(reports: &[Report], comparisons: &[(&str, Comparison<'_>)]) -> Strin
         .flat_map(|(_, comparison)| &comparison.sides)
         .flat_map(|side| side.runs.iter().copied())
         .collect();
-    let searches: Vec<_> = reports.iter().filter(|report| report.search.is_some() && !report.runs.is_empty()).collect();
+    let searches: Vec<_> = reports
+        .iter()
+        .filter(|report| !report.runs.is_empty())
+        .filter_map(|report| Some((&report.runs[..], report.search.as_ref()?)))
+        .collect();
     let labels = comparisons.iter().take(1).flat_map(|(_, comparison)| &comparison.sides).map(|side| side.label);
     let (title, only) = (labels.collect::<Vec<_>>().join(" · "), runs.first().filter(|_| runs.len() == 1));
     let mut settings = Vec::<(&str, &Setting)>::new();
@@ -45,7 +50,7 @@ pub fn page(reports: &[Report], comparisons: &[(&str, Comparison<'_>)]) -> Strin
             body { main {
                 header {
                     p.kicker { "Ringwake bench" @if let Some(run) = only { " · " (run.label) } (date(runs.first().copied())) }
-                    h1 { (only.map_or(title.clone(), |run| headline(run, searches.first().copied()))) }
+                    h1 { (unbroken(&only.map_or_else(|| comparisons[0].1.headline(), |run| headline(run, searches.first().map(|(_, search)| *search))))) }
                     @if let Some(run) = only { (lead(run)) }
                     (remarks(reports, &runs))
                 }
@@ -63,8 +68,9 @@ pub fn page(reports: &[Report], comparisons: &[(&str, Comparison<'_>)]) -> Strin
                 @if !searches.is_empty() {
                     section {
                         h2 { "Latency against throughput" }
-                        p.about { "Each dot is a run on a new topic. A hollow one is over the bound." }
-                        (charts::searches(&Vec::from_iter(searches.iter().map(|report| &report.runs[..]))))
+                        p.about { "Each dot is a run on a new topic. A hollow one missed the bound, or fell behind its rate." }
+                        (charts::searches(&searches))
+                        @if let [(runs, search)] = searches[..] { (steps(runs, search)) }
                     }
                 }
                 @if let Some(run) = only { (details(run)) } @else {
@@ -89,12 +95,14 @@ fn date(run: Option<&Run>) -> String {
     text.map_or(String::new(), |text| format!(" · {} {} UTC", &text[..10], &text[11..16]))
 }
 
-fn headline(run: &Run, search: Option<&Report>) -> String {
+fn headline(run: &Run, search: Option<&Search>) -> String {
     let (rate, bound) =
         (whole(run.messages_per_second), run.plan.as_ref().and_then(|plan| plan.max_p99_ms).map(millis));
-    match (search.and_then(|report| report.search).zip(bound), run.backlog, run.latencies().next()) {
-        (Some((search, bound)), ..) if search.best.is_none() => format!("No rate kept p99 under {bound}"),
-        (Some((_, bound)), ..) => format!("Up to {rate} messages/s with p99 under {bound}"),
+    match (search.zip(bound), run.backlog, run.latencies().next()) {
+        (Some((search, bound)), ..) if search.best().is_none() => format!("No rate kept p99 under {bound}"),
+        (Some((_, bound)), ..) => {
+            format!("Up to {} messages/s with p99 under {bound}", whole(run.offered_per_second.unwrap_or(0.0)))
+        }
         (_, Some(backlog), _) => format!("A backlog read at {} MB/s", rounded(backlog.megabytes_per_second)),
         _ if run.plan.as_ref().is_some_and(|plan| plan.load == Load::Unlimited && plan.outstanding.is_none()) => {
             format!("A peak of {} MB/s, or {rate} messages/s", rounded(run.megabytes_per_second))
@@ -107,6 +115,18 @@ fn headline(run: &Run, search: Option<&Report>) -> String {
 fn lead(run: &Run) -> Markup {
     let mut tiles = vec![(whole(run.messages_per_second), "messages/s".to_owned())];
     tiles.extend(run.plan.as_ref().map(|_| (rounded(run.megabytes_per_second), "MB/s".into())));
+    if run.only_reads() {
+        tiles.clear();
+    }
+    if let Some(backlog) = run.backlog {
+        tiles.splice(
+            ..0,
+            [
+                (rounded(backlog.megabytes_per_second), "MB/s read".into()),
+                (millis(backlog.seconds * 1e3), "to read it".into()),
+            ],
+        );
+    }
     tiles.extend(
         run.latencies()
             .take(1)
@@ -125,7 +145,7 @@ fn lead(run: &Run) -> Markup {
     html! {
         @if let Some(plan) = &run.plan {
             p.lead {
-                "Offered " (plan.describe_load()) " for " (format!("{:.1}", run.seconds)) " s: " (super::figures::bytes(plan.message_bytes as u64))
+                "Offered " (plan.describe_load()) @if !run.only_reads() { " for " (format!("{:.1}", run.seconds)) " s" } ": " (super::figures::bytes(plan.message_bytes as u64))
                 " messages, acks=" (plan.acks) ", " (plan.shape.partitions) " partitions, replication factor "
                 (plan.shape.replication_factor.unwrap_or_default()) "."
             }
@@ -140,13 +160,14 @@ fn remarks(reports: &[Report], runs: &[&Run]) -> Markup {
         run.findings
             .is_some_and(|found| found.lost == Some(0) && found.duplicated + found.reordered + found.damaged == 0)
     };
+    let notes = runs.iter().flat_map(|run| run.notes.iter().map(|note| whose(&run.label) + note));
     let notes: BTreeSet<_> =
-        runs.iter().flat_map(|run| run.notes.iter().map(|note| whose(&run.label) + note)).collect();
+        notes.chain(reports.iter().filter_map(|report| report.search.as_ref()?.cut_short.clone())).collect();
     html! {
         @for report in reports {
             @for failure in report.failures() { p.remark.bad { (whose(report.runs.first().map_or("", |run| &run.label))) (failure) } }
         }
-        @if runs.iter().all(is_clean) { p.remark.good { "Every acknowledged message was read back whole, once and in order." } }
+        @if runs.iter().all(is_clean) && reports.iter().all(|report| report.failures().is_empty()) { p.remark.good { "Every acknowledged message was read back whole, once and in order." } }
         @for note in notes { p.remark { (note) } }
     }
 }
@@ -183,23 +204,47 @@ fn table(comparison: &Comparison<'_>) -> Markup {
                     th scope="row" { (name) }
                     @for cell in cells {
                         td { @if let Some(cell) = cell {
-                            @if let Some(ratio) = cell.ratio { span.ratio { (ratio) } " " }
                             (cell.figure)
                             @if let Some(range) = cell.range { small { (range) } }
+                            @if let Some(ratio) = cell.ratio { small.ratio { (ratio) } }
                         } @else { "–" } }
                     }
+                }
+            }
+        } }
+        (facts(comparison.workload().into_iter().map(|(name, values)| (name, values.join(";\nor ")))))
+    }
+}
+
+fn steps(runs: &[Run], search: &Search) -> Markup {
+    html! {
+        div.scroll { table {
+            tr { @for name in ["Offered", "Reached", "p99", "Held"] { th scope="col" { (name) } } }
+            @for (run, held) in runs.iter().zip(&search.held) {
+                tr {
+                    td { (whole(run.offered_per_second.unwrap_or(0.0))) }
+                    td { (whole(run.messages_per_second)) }
+                    td { (run.worst_p99_ms().map_or("–".into(), millis)) }
+                    td { @if *held { "yes" } @else { "no" } }
                 }
             }
         } }
     }
 }
 
+/// Keeps each figure on one line with its unit.
+fn unbroken(text: &str) -> String {
+    ["ms", "s", "MB/s"]
+        .into_iter()
+        .fold(format!("{text} "), |text, unit| text.replace(&format!(" {unit} "), &format!("\u{a0}{unit} ")))
+}
+
 fn latency_table(run: &Run) -> Markup {
     html! {
         div.scroll { table {
-            @for (place, (until, latency)) in run.latencies().enumerate() {
-                @if place == 0 { tr { th scope="row" { "ms" } @for (name, _) in latency.columns() { th scope="col" { (name) } } } }
-                tr { th scope="row" { (run.name_of(until)) } @for (_, figure) in latency.columns() { td { (rounded(figure)) } } }
+            tr { td {} @for (until, _) in run.latencies() { th scope="col" { (run.name_of(until)) } } }
+            @for (row, (name, _)) in run.latencies().take(1).flat_map(|(_, latency)| latency.columns()).enumerate() {
+                tr { th scope="row" { (name) } @for (_, latency) in run.latencies() { td { (millis(latency.columns()[row].1)) } } }
             }
         } }
     }

@@ -52,6 +52,10 @@ fn parse(request: &ConsumerGroupHeartbeatRequest, context: &Context, version: i1
     } = request;
     let (is_blank, is_joining) = (|text: &StrBytes| text.trim().is_empty(), *epoch == JOINING);
     let (names, pattern) = (&request.subscribed_topic_names, &request.subscribed_topic_regex);
+    // librdkafka can send the tail of its last membership in place of a join. Kafka's error would be fatal to it.
+    if is_joining && request.rebalance_timeout_ms == -1 && owned.is_none() && (names.is_some() || pattern.is_some()) {
+        return Err(Refusal::new(ErrorCode::UnknownMemberId, "the member has left, and must join again"));
+    }
     let faults = [
         (is_blank(member_id) && (version > 0 || !is_joining), "a member needs an id"),
         (is_blank(&request.group_id), "a group's id cannot be empty"),

@@ -14,6 +14,9 @@ use crate::groups::{Access, Committed, Group, Turn};
 
 const MEMBER_EPOCHS_FROM: i16 = 9;
 const TOPIC_IDS_FROM: i16 = 10;
+/// Of the records that one request writes.
+const MAX_COMMIT_BYTES: usize = 8 << 20;
+const RECORD_BYTES: usize = 64;
 
 impl Api for OffsetCommitRequest {
     const SERVED: RangeInclusive<i16> = 2..=10;
@@ -63,6 +66,14 @@ fn commit(
     let who = identity(&request.member_id, &request.group_instance_id);
     let allowed =
         group.check_commit(turn, &who, request.generation_id_or_member_epoch, &ids, version >= MEMBER_EPOCHS_FROM);
+    let sizes = wanted.iter().flatten().map(|(topic, given)| {
+        RECORD_BYTES
+            + request.group_id.len()
+            + topic.name.len()
+            + given.committed_metadata.as_ref().map_or(0, |text| text.len())
+    });
+    let allowed =
+        allowed.and((sizes.sum::<usize>() <= MAX_COMMIT_BYTES).then_some(()).ok_or(ErrorCode::InvalidCommitOffsetSize));
     let outcomes = wanted.into_iter().map(|wanted| {
         let (topic, given) = wanted.and_then(|wanted| allowed.map(|()| wanted))?;
         let committed = Committed {
