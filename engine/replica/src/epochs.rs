@@ -1,5 +1,7 @@
 //! Which leader wrote which offsets. Two logs that have the same epoch at an offset agree up to there.
 
+use std::ops::Range;
+
 use ringwake_wire::{Epoch, LogEnd, Offset};
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +34,21 @@ impl Epochs {
 
     pub fn starting_from(&self, offset: Offset) -> &[EpochStart] {
         &self.0[self.0.partition_point(|start| start.offset < offset)..]
+    }
+
+    /// The parts of a range that are each of one epoch.
+    pub fn split(&self, offsets: Range<Offset>) -> Vec<(Epoch, Range<Offset>)> {
+        let inner = self
+            .starting_from(offsets.start + 1)
+            .iter()
+            .map(|start| start.offset)
+            .take_while(|start| *start < offsets.end);
+        let edges: Vec<_> = [offsets.start].into_iter().chain(inner).chain([offsets.end]).collect();
+        edges
+            .windows(2)
+            .filter(|pair| pair[0] < pair[1])
+            .map(|pair| (self.epoch_at(pair[0]), pair[0]..pair[1]))
+            .collect()
     }
 
     /// The largest epoch that is not above `asked`, and where it ends in a log that ends at `log_end`.

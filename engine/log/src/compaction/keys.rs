@@ -41,6 +41,11 @@ impl LastOffsets {
         true
     }
 
+    /// The last offset of every key, some at a time.
+    pub fn offsets(&self) -> impl Iterator<Item = impl Iterator<Item = Offset>> {
+        self.tables.iter().map(|table| table.iter().map(|(_, offset)| *offset))
+    }
+
     pub fn get(&self, key: &[u8]) -> Option<Offset> {
         let digest = self.hasher.hash(key).as_u64();
         self.tables[digest.1 as usize % TABLES].find(digest.0, |(other, _)| *other == digest).map(|(_, offset)| *offset)

@@ -4,6 +4,7 @@
 mod keys;
 mod pass;
 mod progress;
+mod survivors;
 
 use std::rc::Rc;
 

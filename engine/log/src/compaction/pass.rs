@@ -10,6 +10,7 @@ use ringwake_wire::records::Record;
 use ringwake_wire::{Epoch, Offset, Refusal};
 
 use super::keys::LastOffsets;
+use super::survivors::Survivors;
 use crate::checkpoint::Generation;
 use crate::log::Log;
 use crate::segment::{Draft, READ_CHUNK_BYTES, Segment, SegmentName};
@@ -18,6 +19,7 @@ use crate::{ReadError, StorageError};
 
 /// What was kept is written each time this much has been read, since it holds on to the buffers that it came in.
 const READ_BYTES_PER_WRITE: usize = 4 << 20;
+const MAX_FILLER_SPAN: i64 = 1 << 30;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PutOff {
@@ -36,6 +38,7 @@ struct Pass<'a> {
     last_offsets: LastOffsets,
     /// The offsets whose keys were noted.
     dirty: Range<Offset>,
+    survivors: Survivors,
     purge_below: Offset,
     new_tombstones: Option<Range<Offset>>,
     /// Segments that were begun and that the log does not list.
@@ -45,8 +48,17 @@ struct Pass<'a> {
 pub async fn run(log: &Rc<Log>, target: Offset, purge_below: Offset, key_bytes: usize) -> Result<(), PutOff> {
     let (generation, dirty) = (log.state.borrow().generation, log.bounds().compacted..target);
     let (last_offsets, repairs) = (LastOffsets::new(key_bytes), log.state.borrow().repairs);
-    let mut pass =
-        Pass { log, generation, repairs, last_offsets, dirty, purge_below, new_tombstones: None, drafts: vec![] };
+    let mut pass = Pass {
+        log,
+        generation,
+        repairs,
+        last_offsets,
+        dirty,
+        survivors: Survivors::default(),
+        purge_below,
+        new_tombstones: None,
+        drafts: vec![],
+    };
     let outcome = pass.run().await;
     remove_all(pass.drafts.iter().flat_map(|name| name.paths(&log.directory)).collect()).await;
     match outcome {
@@ -85,9 +97,13 @@ impl Pass<'_> {
 
     /// Stops short, and ends the dirty range there, if the keys do not fit.
     async fn note_keys(&mut self) -> Result<(), PutOff> {
-        let Self { log, dirty, last_offsets, .. } = self;
+        let Self { log, dirty, last_offsets, survivors, .. } = self;
+        *survivors = Survivors::within(dirty.clone());
         let (offsets, mut unreadable) = (dirty.clone(), None);
         let note = |entry: &Entry| {
+            if log.history().producers.remembers(entry) {
+                survivors.note(entry.offset.max(dirty.start));
+            }
             let walked = entry.batch.for_each_record(|record, _| {
                 let offset = entry.offset + record.offset_delta;
                 if dirty.contains(&offset) && record.key.is_some_and(|key| !last_offsets.insert(key, offset)) {
@@ -98,6 +114,13 @@ impl Pass<'_> {
             unreadable.is_none() && entry.end() < dirty.end
         };
         log.visit(offsets, note).await?;
+        // The keys of these were not looked at.
+        survivors.note_all(dirty.start..log.start());
+        survivors.note(dirty.end);
+        for offsets in last_offsets.offsets() {
+            offsets.for_each(|offset| survivors.note(offset));
+            yield_now().await;
+        }
         unreadable.map_or(Ok(()), |refusal| Err(refusal.into()))
     }
 
@@ -125,15 +148,20 @@ impl Pass<'_> {
         self.drafts.push(name);
         let (mut draft, mut kept, mut read_bytes) = (Draft::create(name, &log.directory).await?, Kept::default(), 0);
         while next < offsets.end {
-            let entries = log.read(next..group_end, READ_CHUNK_BYTES as usize).await?;
+            // The last batch is always read, since it may reach past the end. So is all that lies past the dirty range.
+            let wanted =
+                if next < self.dirty.end { self.survivors.next_from(next).min(offsets.end + -1) } else { next };
+            let entries = log.read(wanted..group_end, READ_CHUNK_BYTES as usize).await?;
             self.check_unchanged()?;
+            let unread = next..entries.first().ok_or(ReadError::Changed)?.offset;
+            log.history().epochs.split(unread).into_iter().for_each(|(epoch, offsets)| kept.skip(epoch, offsets));
             for entry in entries.into_iter().take_while(|entry| entry.offset < offsets.end) {
                 let is_compressed = entry.batch.codec() != Some(Codec::None);
                 (next, read_bytes) = (entry.end(), read_bytes + entry.batch.size());
                 let batch = entry.batch.retain(|record| self.keeps(entry.offset, record))?;
                 match batch.record_count() > 0 || log.history().producers.remembers(&entry) {
                     true => kept.push(Entry { batch, ..entry }),
-                    false => kept.skip(&entry),
+                    false => kept.skip(entry.epoch, entry.offset..entry.end()),
                 }
                 if is_compressed {
                     yield_now().await;
@@ -196,18 +224,19 @@ impl Kept {
         self.entries.push(entry);
     }
 
-    fn skip(&mut self, entry: &Entry) {
-        let reaches =
-            |(epoch, gap): &(Epoch, Range<Offset>)| *epoch == entry.epoch && entry.end() - gap.start < i32::MAX.into();
-        if !self.gap.as_ref().is_some_and(reaches) {
+    fn skip(&mut self, epoch: Epoch, offsets: Range<Offset>) {
+        if self.gap.as_ref().is_some_and(|(other, _)| *other != epoch) {
             self.close_gap();
         }
-        self.gap.get_or_insert((entry.epoch, entry.offset..entry.offset)).1.end = entry.end();
+        self.gap.get_or_insert((epoch, offsets.clone())).1.end = offsets.end;
     }
 
     fn close_gap(&mut self) {
-        if let Some((epoch, gap)) = self.gap.take() {
-            self.entries.push(Entry { offset: gap.start, epoch, batch: Batch::filler((gap.end - gap.start) as i32) });
-        }
+        let Some((epoch, gap)) = self.gap.take() else { return };
+        self.entries.extend((gap.start.0..gap.end.0).step_by(MAX_FILLER_SPAN as usize).map(|offset| Entry {
+            offset: Offset(offset),
+            epoch,
+            batch: Batch::filler((gap.end.0 - offset).min(MAX_FILLER_SPAN) as i32),
+        }));
     }
 }
