@@ -18,6 +18,7 @@ from pathlib import Path
 import table
 from alone import ALONE, ROOT
 from clusters import Cluster
+from confluent_kafka import KafkaException
 from drivers import Figures, Side, bench, output_of
 from rows import PEAK, ROWS
 
@@ -61,7 +62,7 @@ def measure(name: str, how: Callable[[Side], Figures], sides: list[Side], repeat
             os.sync()
             try:
                 results[side.label].append(how(replace(side, out=out / name)))
-            except RuntimeError as error:
+            except (RuntimeError, KafkaException) as error:
                 print(f"{name}, {side.label}: void: {error}", file=sys.stderr)
                 continue
             shown = (f"{figure} {table.rounded(value)}" for figure, value in results[side.label][-1].items())
@@ -94,7 +95,7 @@ def main() -> int:
         binary = Path(shutil.copy(options.ringwake or ROOT / "target/release/ringwake", work / "binary"))
         with Cluster(work / "ringwake", options.port, binary) as ours, ExitStack() as kafka:
             sides = [Side(table.RINGWAKE, ours.start(), {}, binary, work / "warming", options.seconds)]
-            rows = [row for row in ROWS if row.name in options.rows]
+            rows = [row for name in options.rows for row in ROWS if row.name == name]
             if rows and not options.without_kafka:
                 theirs = kafka.enter_context(Cluster(work / "kafka", options.port + 10, None)).start()
                 sides.insert(0, replace(sides[0], label=table.KAFKA, cluster=theirs))

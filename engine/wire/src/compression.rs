@@ -1,16 +1,27 @@
 //! Kafka's four codecs. A batch is stored as sent, unless its topic names a codec or compaction thins it.
 
+use std::cell::{Cell, RefCell};
 use std::borrow::Cow;
 use std::io;
 use std::io::{Read, Write};
 
 use bytes::Buf;
+use zstd::zstd_safe::DCtx;
 
 /// The most that one batch's records may take once decompressed.
 pub const MAX_DECOMPRESSED_BYTES: usize = 64 << 20;
 
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_BYTES: usize = 16;
+
+/// A frame can ask for a far larger window, which is then not kept.
+const MAX_KEPT_CONTEXT_BYTES: usize = 4 << 20;
+
+// Setting zstd up costs more than a small batch does.
+thread_local! {
+    static ZSTD_COMPRESSOR: RefCell<zstd::bulk::Compressor<'static>> = RefCell::default();
+    static ZSTD_CONTEXT: Cell<Option<DCtx<'static>>> = const { Cell::new(None) };
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -44,9 +55,10 @@ impl Codec {
                 encoder.write_all(bytes)?;
                 Ok(encoder.try_finish()?)
             }
-            Self::Zstd => {
-                out.write_all(&zstd::bulk::compress(bytes, level.unwrap_or(zstd::DEFAULT_COMPRESSION_LEVEL))?)
-            }
+            Self::Zstd => out.write_all(&match level.filter(|level| *level != zstd::DEFAULT_COMPRESSION_LEVEL) {
+                Some(level) => zstd::bulk::compress(bytes, level)?,
+                None => ZSTD_COMPRESSOR.with_borrow_mut(|compressor| compressor.compress(bytes))?,
+            }),
         }
     }
 
@@ -57,7 +69,7 @@ impl Codec {
             Self::Gzip => read_bounded(flate2::bufread::MultiGzDecoder::new(bytes), bytes.len())?,
             Self::Snappy => unsnap(bytes)?,
             Self::Lz4 => read_bounded(lz4_flex::frame::FrameDecoder::new(bytes), bytes.len())?,
-            Self::Zstd => read_bounded(zstd::Decoder::with_buffer(bytes)?, bytes.len())?,
+            Self::Zstd => unzstd(bytes)?,
         }))
     }
 }
@@ -73,6 +85,14 @@ fn check_size(size: usize) -> io::Result<()> {
 fn read_bounded(decoder: impl Read, compressed_size: usize) -> io::Result<Vec<u8>> {
     let mut output = Vec::with_capacity(compressed_size * 2);
     check_size(decoder.take(MAX_DECOMPRESSED_BYTES as u64 + 1).read_to_end(&mut output)?)?;
+    Ok(output)
+}
+
+/// A context that has failed is in the middle of a frame, and is not used again.
+fn unzstd(bytes: &[u8]) -> io::Result<Vec<u8>> {
+    let mut context = ZSTD_CONTEXT.take().unwrap_or_default();
+    let output = read_bounded(zstd::Decoder::with_context(bytes, &mut context), bytes.len())?;
+    ZSTD_CONTEXT.set(Some(context).filter(|context| context.sizeof() <= MAX_KEPT_CONTEXT_BYTES));
     Ok(output)
 }
 

@@ -116,7 +116,6 @@ impl Pass<'_> {
         log.visit(offsets, note).await?;
         // The keys of these were not looked at.
         survivors.note_all(dirty.start..log.start());
-        survivors.note(dirty.end);
         for offsets in last_offsets.offsets() {
             offsets.for_each(|offset| survivors.note(offset));
             yield_now().await;
