@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -80,7 +80,9 @@ def warm(side: Side, minutes: float) -> None:
     deadline = time.monotonic() + minutes * 60
     while time.monotonic() < deadline:
         for options in WARMING:
-            bench(side, f"{options} --warm-up 0 --duration 10s")
+            # A cold JVM may fall behind or lose a leader.
+            with suppress(RuntimeError):
+                bench(side, f"{options} --warm-up 0 --duration 10s")
 
 
 def main() -> int:

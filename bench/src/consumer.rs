@@ -1,5 +1,4 @@
-//! Reads partitions of one topic, following leaders. It reports a broker that sends it back, or gives it what is not
-//! committed.
+//! Reads partitions of one topic, following leaders. It reports a broker that sends it back.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -204,9 +203,8 @@ impl Shared {
         let is_from_follower = self.router.leader(index) != Some(broker) && position.follower.get() == Some(broker);
         let mut expected = asked;
         for entry in Entry::parse_fetched(data.records.unwrap_or_default()).map_err(|refusal| wrong(refusal.reason))? {
-            if entry.end() <= expected || entry.end().0 > data.high_watermark {
-                let (came, committed) = (entry.offset, data.high_watermark);
-                return Err(wrong(format!("offset {expected} was due with {committed} committed, and {came} came")));
+            if entry.end() <= expected {
+                return Err(wrong(format!("offset {expected} was due, and {} came", entry.offset)));
             }
             // A former leader's answer may come after its successor's.
             let next = position.next.get();

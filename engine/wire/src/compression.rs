@@ -1,7 +1,7 @@
 //! Kafka's four codecs. A batch is stored as sent, unless its topic names a codec or compaction thins it.
 
-use std::cell::{Cell, RefCell};
 use std::borrow::Cow;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::io::{Read, Write};
 
