@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from clusters import OUTSIDE, PEER_PORT_OFFSET
-from drivers import Figures, Side, bench, bench_run, output_of
+from clusters import OUTSIDE, PEER_PORT_OFFSET, cpu_seconds
+from drivers import OUTSIDE_RATE, Figures, Side, bench, bench_run, java_command, java_figures, output_of
 from rows import IDLE_SECONDS, PEAK
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -85,6 +85,21 @@ def slow_and_far(side: Side) -> Figures:
     return figures
 
 
+def generator(side: Side) -> Figures:
+    """`ringwake bench run` beside ProducerPerformance, with its linger, on one steady load once its JVM is warm."""
+    warm_up, seconds = 15, 8
+    with side.cluster.topic({}) as topic:
+        command = java_command(side, topic, OUTSIDE_RATE * warm_up, OUTSIDE_RATE * seconds, OUTSIDE_RATE)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            time.sleep(warm_up + 1)
+            before = cpu_seconds(process.pid)
+            time.sleep(seconds - 2)
+            cores = (cpu_seconds(process.pid) - before) / (seconds - 2)
+            theirs = java_figures(process.communicate()[0]) | {"generator cores": cores}
+    ours = bench(side, f"--rate {OUTSIDE_RATE} --linger 5ms --consumers 0 --duration {seconds}")
+    return {f"{name}, {tool}": of[name] for name in theirs for tool, of in [("ours", ours), ("Kafka's", theirs)]}
+
+
 def loopback_megabytes(seconds: float) -> float:
     """One stream, with a thread at each end."""
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as sender:
@@ -120,6 +135,7 @@ def limits(side: Side) -> Figures:
 # With how often each is worth repeating at most.
 ALONE: dict[str, tuple[Callable[[Side], Figures], int]] = {
     "limits": (limits, 3),
+    "generator": (generator, 3),
     "shards": (shards, 3),
     "slow-and-far": (slow_and_far, 3),
     "idle-partitions": (idle_partitions, 1),

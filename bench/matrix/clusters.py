@@ -48,6 +48,11 @@ def wait_until(what: str, condition: Callable[[], bool]) -> None:
         time.sleep(0.01)
 
 
+def cpu_seconds(process: int) -> float:
+    stat = Path(f"/proc/{process}/stat").read_text().split()
+    return (int(stat[13]) + int(stat[14])) / os.sysconf("SC_CLK_TCK")
+
+
 def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -156,8 +161,7 @@ class Cluster:
 
     def cpu_seconds(self) -> float:
         """Of the busiest broker."""
-        stats = (Path(f"/proc/{process.pid}/stat").read_text().split() for process in self.processes.values())
-        return max(int(stat[13]) + int(stat[14]) for stat in stats) / os.sysconf("SC_CLK_TCK")
+        return max(cpu_seconds(process.pid) for process in self.processes.values())
 
     @contextmanager
     def topic(self, settings: dict[str, str], partitions: int = 6) -> Iterator[str]:

@@ -64,7 +64,7 @@ def bench(side: Side, options: str, label: str = "") -> Figures:
         figures["written per byte"] = run["brokers"]["disk_written_bytes"] / stored
     for name, latency in [("", run["acknowledgement"]), (" end to end", run["end_to_end"])]:
         if latency:
-            figures |= {f"p50{name}": latency["p50_ms"], f"p99{name}": latency["p99_ms"]}
+            figures |= {f"{figure}{name}": latency[f"{figure}_ms"] for figure in ["mean", "p50", "p99"]}
     if run["backlog"]:
         figures["backlog MB/s"] = run["backlog"]["megabytes_per_second"]
     return figures
@@ -79,15 +79,24 @@ def lines_of_payload(side: Side, count: int) -> Path:
     return path
 
 
+def java_command(side: Side, topic: str, warm_up: int, records: int, rate: int) -> list[str]:
+    """Kafka's ProducerPerformance with default settings."""
+    command = [*JAVA, "-XX:+UseParallelGC", "org.apache.kafka.tools.ProducerPerformance", "--topic", topic]
+    command += ["--bootstrap-server", side.cluster.bootstrap, "--payload-file", str(lines_of_payload(side, 1000))]
+    command += ["--num-records", str(warm_up + records), "--warmup-records", str(warm_up)]
+    return [*command, "--throughput", str(rate)]
+
+
+def java_figures(output: str) -> Figures:
+    pattern = r"steady state.* ([\d.]+) records/sec.* ([\d.]+) ms avg.* (\d+) ms 50th.* (\d+) ms 99th"
+    rate, mean, p50, p99 = map(float, re.findall(pattern, output)[0])
+    return {"MB/s": rate * MESSAGE_BYTES / 1e6, "mean": mean, "p50": p50, "p99": p99}
+
+
 def java(side: Side, records: int, rate: int = -1) -> Figures:
-    """Kafka's ProducerPerformance with default settings. A third as many records warm its JVM first."""
+    """A third as many records warm its JVM first."""
     with side.cluster.topic(side.topic_settings) as topic:
-        command = [*JAVA, "-XX:+UseParallelGC", "org.apache.kafka.tools.ProducerPerformance", "--topic", topic]
-        command += ["--bootstrap-server", side.cluster.bootstrap, "--payload-file", str(lines_of_payload(side, 1000))]
-        command += ["--num-records", str(records + records // 3), "--warmup-records", str(records // 3)]
-        summary = output_of([*command, "--throughput", str(rate)]).splitlines()[-1]
-    found = re.findall(r"steady state.* ([\d.]+) records/sec.* (\d+) ms 50th.* (\d+) ms 99th", summary)[0]
-    return {"MB/s": float(found[0]) * MESSAGE_BYTES / 1e6, "p50": float(found[1]), "p99": float(found[2])}
+        return java_figures(output_of(java_command(side, topic, records // 3, records, rate)))
 
 
 def kcat(side: Side, records: int) -> Figures:

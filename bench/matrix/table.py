@@ -52,7 +52,7 @@ def markdown(out: Path) -> str:
     lines = [["Workload", RINGWAKE, KAFKA, "Ratio", "Target", FLUSHING], ["---"] * 6]
     lines += [cells(line, saved[row.name]) for row in ROWS if row.name in saved for line in row.lines]
     text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    for name in saved.keys() - {row.name for row in ROWS}:
+    for name in sorted(saved.keys() - {row.name for row in ROWS}):
         runs = saved[name][RINGWAKE]
         text += f"\n{name}:\n" + "".join(
             f"- {figure}: {spread([run[figure] for run in runs])}\n" for run in runs[:1] for figure in run

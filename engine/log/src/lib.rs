@@ -25,7 +25,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use checkpoint::StoredLog;
-pub use compaction::Compaction;
+pub use compaction::{Compaction, Survivors};
 pub use directory::{CleanStop, DataDirectory, Identity};
 pub use inspect::inspect;
 pub use journal::JournalFile;

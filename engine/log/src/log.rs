@@ -16,6 +16,7 @@ use ringwake_runtime::{now, wall_clock_ms};
 use ringwake_wire::batch::Entry;
 use ringwake_wire::{LogEnd, Offset, PartitionId};
 
+use crate::Survivors;
 use crate::checkpoint::{Generation, Segments, StoredLog};
 use crate::frame;
 use crate::journal::{Mark, Position};
@@ -53,6 +54,7 @@ pub(crate) struct State {
     pub doomed: Vec<Segment>,
     pub expiry_markers: Vec<PathBuf>,
     pub repairs: u64,
+    pub survivors: Rc<Survivors>,
     pub unclaimed_bytes: usize,
     pub unstored_bytes: usize,
     pub unchecked_bytes: u64,
@@ -80,6 +82,7 @@ impl Log {
             doomed: vec![],
             expiry_markers: vec![],
             repairs: 0,
+            survivors: Rc::default(),
             generation: checkpoint.generation,
             segments: checkpoint.segments,
             open: None,

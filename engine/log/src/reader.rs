@@ -154,15 +154,25 @@ impl Log {
     pub async fn visit(
         self: &Rc<Self>,
         offsets: Range<Offset>,
+        visit: impl FnMut(&Entry) -> bool,
+    ) -> Result<(), ReadError> {
+        self.visit_some(offsets, |offset| offset, visit).await
+    }
+
+    /// The same, but it may pass over what lies between an offset and the `next_wanted` from there.
+    pub(crate) async fn visit_some(
+        self: &Rc<Self>,
+        offsets: Range<Offset>,
+        next_wanted: impl Fn(Offset) -> Offset,
         mut visit: impl FnMut(&Entry) -> bool,
     ) -> Result<(), ReadError> {
-        let mut next = offsets.start;
+        let mut next = next_wanted(offsets.start);
         while next.max(self.start()) < offsets.end {
             let entries = match self.read(next.max(self.start())..offsets.end, READ_CHUNK_BYTES as usize).await {
                 Err(ReadError::Expired) => continue,
                 read => read?,
             };
-            next = entries.last().ok_or(ReadError::Changed)?.end();
+            next = next_wanted(entries.last().ok_or(ReadError::Changed)?.end());
             for (place, entry) in entries.iter().enumerate() {
                 // Looking inside a batch may mean decompressing it, and the shard has other work.
                 if place == 0 || entry.batch.codec() != Some(Codec::None) {

@@ -36,6 +36,7 @@ impl Log {
                 assert!(end <= state.end);
                 self.cut_tail(state, end);
                 state.history.truncate(end);
+                state.survivors = Rc::default();
                 (state.generation, state.end, state.claimed_end) = (generation, end, end);
                 (state.start, state.durable_end) = (state.start.min(end), state.durable_end.min(end));
                 state.high_watermark = state.high_watermark.min(end);
@@ -60,6 +61,7 @@ impl Log {
             {
                 let state = &mut *self.state.borrow_mut();
                 self.cut_tail(state, Offset(0));
+                state.survivors = Rc::default();
                 state.doomed.extend(state.segments.iter().cloned());
                 let next_serial = state.segments.next_serial;
                 state.segments = Segments { next_serial, first, start: first, end: first, ..Segments::default() };

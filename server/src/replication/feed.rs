@@ -217,8 +217,11 @@ impl Feed {
             // A follower takes a start only as far as it holds records, so it is told again as it comes nearer.
             let bounds =
                 Bounds { start: subscription.log.start().min(subscription.next.get()), ..subscription.log.bounds() };
-            messages
-                .extend((subscription.sent_bounds.replace(bounds) != bounds).then(|| message(News::Bounds(bounds))));
+            let (sent, survivors) = (subscription.sent_bounds.replace(bounds), subscription.log.survivors());
+            if bounds.compacted > sent.compacted.max(subscription.bounds.get().compacted) {
+                messages.push(message(News::Survivors((*survivors).clone())));
+            }
+            messages.extend((sent != bounds).then(|| message(News::Bounds(bounds))));
             bytes += entries.iter().map(|entry| entry.batch.size()).sum::<usize>();
             all_entries.extend(entries);
         }

@@ -163,10 +163,14 @@ impl Link {
             (News::Diverged(leader_end), Some(partition)) => shard.cut_diverged(partition, leader_end),
             (News::Hole { end, epochs }, Some(partition)) => shard.skip_hole(partition, end, epochs),
             (News::Bounds(bounds), Some(partition)) => shard.follow_bounds(&partition, &bounds),
+            (News::Survivors(survivors), Some(partition)) => partition.log.note_survivors(survivors),
             (News::Afresh { first, history, bounds }, Some(partition)) => {
                 shard.start_afresh(partition, first, *history, bounds)
             }
-            (News::Diverged(_) | News::Hole { .. } | News::Bounds(_) | News::Afresh { .. }, None) => {}
+            (
+                News::Diverged(_) | News::Hole { .. } | News::Bounds(_) | News::Survivors(_) | News::Afresh { .. },
+                None,
+            ) => {}
             (News::Records { batches, .. }, None) => {
                 batches.iter().try_for_each(|batch| batch.take_from(frame).map(drop))?
             }

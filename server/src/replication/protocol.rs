@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use ringwake_controller::peer;
+use ringwake_log::Survivors;
 use ringwake_replica::{Bounds, EpochStart, History};
 use ringwake_runtime::buffer::Counter;
 use ringwake_wire::batch::{Batch, Entry};
@@ -69,6 +70,8 @@ pub enum News {
     Hole { end: Offset, epochs: Vec<EpochStart> },
     /// The leader's own, each time they change.
     Bounds(Bounds),
+    /// Comes before bounds in which the leader has compacted further.
+    Survivors(Survivors),
     /// The follower must drop its log and go on from `first`, before which lies this history.
     Afresh { first: Offset, history: Box<History>, bounds: Bounds },
 }

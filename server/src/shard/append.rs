@@ -12,8 +12,10 @@ use ringwake_wire::{ErrorCode, Offset, PartitionId, Refusal};
 
 use super::{Leading, Partition, Phase, Reply, Shard};
 
-/// While followers are far behind, a producer that needs only a flush waits this long at most for them too.
-const SLOWDOWN: Duration = Duration::from_millis(400);
+/// While followers are far behind, a producer that needs only a flush waits for them too: this long at most, and no
+/// longer than [`STANDSTILL`] after they last made headway.
+const SLOWDOWN: Duration = Duration::from_secs(5);
+const STANDSTILL: Duration = Duration::from_millis(400);
 
 /// What an answer waits for. With `acks=0` it is never sent, and only frees the request's memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,6 +55,7 @@ impl Ticket {
 pub(super) struct Append {
     batch: Batch,
     acks: Acks,
+    since: Instant,
     deadline: Instant,
     ticket: Ticket,
 }
@@ -61,11 +64,17 @@ pub(super) struct Waiter {
     receipt: Receipt,
     pub end: Offset,
     pub needs_commit: bool,
-    pub deadline: Instant,
+    since: Instant,
+    deadline: Instant,
     ticket: Ticket,
 }
 
 impl Waiter {
+    /// `committed_at` is when the high watermark last moved.
+    pub fn is_overdue(&self, committed_at: Instant, now: Instant) -> bool {
+        self.deadline <= now || (!self.needs_commit && self.since.max(committed_at) + STANDSTILL <= now)
+    }
+
     pub fn succeed(self) {
         self.ticket.set(Ok(self.receipt));
     }
@@ -90,9 +99,12 @@ pub(super) fn out_of_space() -> Refusal {
 impl Shard {
     pub fn append(&self, batches: Vec<(PartitionId, Batch)>, acks: Acks, timeout: Duration, reply: Reply<Appended>) {
         let unset = vec![Err(ErrorCode::NotLeaderOrFollower.into()); batches.len()];
-        let (outcomes, deadline) = (Rc::new(Outcomes(unset.into(), Some(reply))), now() + timeout);
+        let (outcomes, since) = (Rc::new(Outcomes(unset.into(), Some(reply))), now());
         for (place, (id, batch)) in batches.into_iter().enumerate() {
-            self.append_one(id, Append { batch, acks, deadline, ticket: Ticket(outcomes.clone(), place) });
+            self.append_one(
+                id,
+                Append { batch, acks, since, deadline: since + timeout, ticket: Ticket(outcomes.clone(), place) },
+            );
         }
     }
 
@@ -121,7 +133,7 @@ impl Shard {
         &self,
         partition: &Partition,
         leading: &mut Leading,
-        Append { batch, acks, mut deadline, ticket }: Append,
+        Append { batch, acks, since, mut deadline, ticket }: Append,
     ) {
         let (log, span) = (&partition.log, i64::from(batch.span()));
         let mut receipt = Receipt { offset: log.end(), append_time: batch.append_time(), log_start: log.start() };
@@ -139,10 +151,10 @@ impl Shard {
         };
         let slowed = !needs_commit && leading.rules.has_min_isr() && self.budgets.uncommitted.available() == 0;
         if slowed {
-            deadline = deadline.min(now() + SLOWDOWN);
+            deadline = deadline.min(since + SLOWDOWN);
         }
         let queue = if needs_commit || slowed { &mut leading.awaiting_commit } else { &mut leading.awaiting_flush };
-        Waiter { receipt, end: receipt.offset + span, needs_commit, deadline, ticket }.enqueue(queue);
+        Waiter { receipt, end: receipt.offset + span, needs_commit, since, deadline, ticket }.enqueue(queue);
     }
 
     /// Appends a batch that needs no further checks.

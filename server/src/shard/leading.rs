@@ -25,6 +25,7 @@ pub struct Leading {
     pub(super) awaiting_flush: VecDeque<Waiter>,
     pub(super) awaiting_commit: VecDeque<Waiter>,
     pub(super) uncommitted: VecDeque<(Offset, Charge)>,
+    pub(super) committed_at: Instant,
     /// In the topic of the groups.
     pub coordination: Option<Coordination>,
     /// Since when the preferred replica has been in sync and not the leader.
@@ -44,6 +45,7 @@ impl Leading {
             awaiting_flush,
             awaiting_commit,
             uncommitted,
+            committed_at: now(),
             coordination,
             preferred_ready_at,
             handover,
@@ -117,6 +119,7 @@ impl Shard {
         let (committed, flushed) = (leading.rules.high_watermark(), log.durable_end());
         if committed > log.high_watermark() {
             log.raise_high_watermark(committed);
+            leading.committed_at = now();
             partition.wake_waiters();
             if self.config.follower_reads {
                 leading.wake_followers();

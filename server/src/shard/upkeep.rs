@@ -63,9 +63,10 @@ impl Shard {
                 leading.give_up_on_commit(unflushed, &out_of_space());
                 leading.awaiting_flush.drain(..).for_each(|waiter| waiter.fail(out_of_space()));
             }
-            if leading.awaiting_commit.iter().any(|waiter| waiter.deadline <= now) {
+            let committed_at = leading.committed_at;
+            if leading.awaiting_commit.iter().any(|waiter| waiter.is_overdue(committed_at, now)) {
                 let refusal = Refusal::new(ErrorCode::RequestTimedOut, "the followers did not flush the batch in time");
-                leading.give_up_on_commit(|waiter| waiter.deadline <= now, &refusal);
+                leading.give_up_on_commit(|waiter| waiter.is_overdue(committed_at, now), &refusal);
             }
             let drifting =
                 leading.drift_to_preferred(self.config.node, self.config.rebalance_after, may_hand_over, now);

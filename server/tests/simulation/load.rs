@@ -8,6 +8,7 @@ use ringwake_bench::{Acks, TopicShape, load};
 use ringwake_runtime::mesh::Switch;
 use ringwake_runtime::sim::Machine;
 use ringwake_runtime::sleep;
+use ringwake_runtime::sync::race;
 use ringwake_wire::compression::Codec;
 
 use crate::cluster::{BOTH, Sim, TOPIC, ms, scenario, scenario_on};
@@ -181,5 +182,26 @@ fn a_search_closes_in_on_the_rate_that_the_bound_allows() {
         let (runs, search) = load::search(&stage, &Plan { max_p99_ms: Some(50.0), ..plan }).await.unwrap();
         let found = runs[search.best().unwrap()].messages_per_second;
         assert!((0.7 * limit..1.1 * limit).contains(&found), "{found} of {limit}");
+    });
+}
+
+#[test]
+fn a_flood_that_needs_no_commit_is_slowed_to_the_followers_pace() {
+    scenario(&[("replica.lag.max.messages", "5")], async |sim| {
+        let slow_disks = async {
+            loop {
+                [2, 3].into_iter().for_each(|id| sim.machine(id).stall_disk(ms(145)));
+                sleep(ms(150)).await;
+            }
+        };
+        let flood = Plan {
+            topic: Some(TOPIC.into()),
+            load: Load::Unlimited,
+            acks: Acks::Leader,
+            idempotent: false,
+            ..steady()
+        };
+        let run = race(run(sim, Plan { message_bytes: 20_000, producers: 8, consumers: 0, ..flood }), slow_disks).await;
+        assert!(run.marks.is_empty() && run.failures.is_empty(), "{run}");
     });
 }

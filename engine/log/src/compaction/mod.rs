@@ -12,6 +12,7 @@ use ringwake_runtime::wall_clock_ms;
 use ringwake_wire::Offset;
 
 pub use progress::Progress;
+pub use survivors::Survivors;
 
 use crate::ReadError;
 use crate::log::Log;
@@ -52,6 +53,15 @@ impl Log {
     pub fn note_compacted_everywhere(&self, offset: Offset) {
         let progress = &mut self.state.borrow_mut().segments.compaction;
         progress.compacted_everywhere = progress.compacted_everywhere.max(offset);
+    }
+
+    /// What this replica's last pass kept, or the leader's.
+    pub fn survivors(&self) -> Rc<Survivors> {
+        self.state.borrow().survivors.clone()
+    }
+
+    pub fn note_survivors(&self, survivors: Survivors) {
+        self.state.borrow_mut().survivors = survivors.into();
     }
 
     /// Compacts up to `target`, if all that is committed, and removes the tombstones whose time has come. Keys take at

@@ -87,6 +87,9 @@ impl Pass<'_> {
         self.check_unchanged()?;
         let new_tombstones = self.new_tombstones.take().map(|offsets| (offsets, wall_clock_ms()));
         self.log.state.borrow_mut().segments.compaction.end_pass(self.dirty.end, self.purge_below, new_tombstones);
+        if self.log.survivors().offsets().end < self.dirty.end {
+            self.log.note_survivors(std::mem::take(&mut self.survivors));
+        }
         self.log.change_files(async || self.log.write_checkpoint().await).await.ok_or(ReadError::Changed.into())
     }
 
@@ -113,7 +116,13 @@ impl Pass<'_> {
             unreadable = walked.err();
             unreadable.is_none() && entry.end() < dirty.end
         };
-        log.visit(offsets, note).await?;
+        // The leader's pass has found where each key's last record lies. Where a tombstone may have gone from its log,
+        // this one may need its own to remove an older value.
+        let known = Some(log.survivors()).filter(|known| {
+            known.offsets().end == offsets.end && known.offsets().start >= log.bounds().compacted_everywhere
+        });
+        log.visit_some(offsets, |offset| known.as_ref().map_or(offset, |known| known.next_from(offset)), note).await?;
+        survivors.end_at(dirty.end);
         // The keys of these were not looked at.
         survivors.note_all(dirty.start..log.start());
         for offsets in last_offsets.offsets() {
