@@ -190,7 +190,7 @@ fn a_flood_that_needs_no_commit_is_slowed_to_the_followers_pace() {
     scenario(&[("replica.lag.max.messages", "5")], async |sim| {
         let slow_disks = async {
             loop {
-                [2, 3].into_iter().for_each(|id| sim.machine(id).stall_disk(ms(145)));
+                [2, 3].into_iter().for_each(|id| sim.machine(id).stall_disk(ms(149)));
                 sleep(ms(150)).await;
             }
         };
@@ -199,6 +199,7 @@ fn a_flood_that_needs_no_commit_is_slowed_to_the_followers_pace() {
             load: Load::Unlimited,
             acks: Acks::Leader,
             idempotent: false,
+            seconds: Some(5.0),
             ..steady()
         };
         let run = race(run(sim, Plan { message_bytes: 20_000, producers: 8, consumers: 0, ..flood }), slow_disks).await;
