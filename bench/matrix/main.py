@@ -15,10 +15,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from confluent_kafka import KafkaException
+
 import table
 from alone import ALONE, ROOT
 from clusters import Cluster
-from confluent_kafka import KafkaException
 from drivers import Figures, Side, bench, output_of
 from rows import PEAK, ROWS
 

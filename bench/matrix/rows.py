@@ -110,7 +110,8 @@ ROWS = [
     ),
     Row(
         "rate",
-        partial(bench, options="--rate 50k"),
+        # Kafka falls behind on a new topic, and needs seconds to catch up.
+        partial(bench, options="--rate 50k --warm-up 6s --duration 5s"),
         [
             Line("50,000/s: p99 until acknowledged, ms", "p99", 1 / 10),
             Line("50,000/s: p99 end to end, ms", "p99 end to end", 1 / 10),
