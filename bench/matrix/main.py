@@ -105,7 +105,7 @@ def main() -> int:
                 sides.append(replace(sides[0], label=table.FLUSHING, topic_settings={"flush.messages": "1"}))
                 warm(sides[0], options.warm_minutes)
             for row in rows:
-                chosen = [side for side in sides if row.writes or side.label != table.FLUSHING]
+                chosen = [side for side in sides if row.also_flushing or side.label != table.FLUSHING]
                 outcomes.append(measure(row.name, row.measure, chosen, options.repeats, options.out))
             kafka.close()
             alone = [side for side in sides if side.label == table.RINGWAKE]

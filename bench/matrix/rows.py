@@ -32,8 +32,8 @@ class Row:
     name: str
     measure: Callable[[Side], Figures]
     lines: list[Line]
-    # Whether flushing every write makes a difference to Kafka.
-    writes: bool = True
+    # Whether it is worth measuring a Kafka that flushes.
+    also_flushing: bool = True
 
 
 def throughput(name: str, title: str, options: str, target: float) -> Row:
@@ -45,7 +45,7 @@ def at_rate(name: str, client: str, measure: Callable[[Side], Figures]) -> Row:
 
 
 def timing(name: str, title: str, unit: str = "ms") -> Row:
-    return Row(name, partial(franz_go, row=name), [Line(f"{title}, {unit}", unit, 1, unit != "ms")], writes=False)
+    return Row(name, partial(franz_go, row=name), [Line(f"{title}, {unit}", unit, 1, unit != "ms")], also_flushing=False)
 
 
 def records(side: Side, usual: int) -> int:
@@ -110,14 +110,26 @@ ROWS = [
     ),
     Row(
         "rate",
-        # Kafka falls behind on a new topic, and needs seconds to catch up.
+        # Kafka falls behind on a new topic, so it gets time to catch up. It cannot hold this rate if it flushes.
         partial(bench, options="--rate 50k --warm-up 6s --duration 5s"),
         [
+            Line("50,000/s: acknowledged, MB/s of 51.2", "MB/s", None),
             Line("50,000/s: p99 until acknowledged, ms", "p99", 1 / 10),
             Line("50,000/s: p99 end to end, ms", "p99 end to end", 1 / 10),
             Line("50,000/s: all brokers' CPU, cores", "cores", 1 / 3),
             Line("50,000/s: a broker's resident memory, MB", "resident MB", 1 / 5),
         ],
+        also_flushing=False,
+    ),
+    Row(
+        "light",
+        partial(bench, options="--rate 20k --warm-up 4s --duration 5s"),
+        [
+            Line("20,000/s: median until acknowledged, ms", "p50", None),
+            Line("20,000/s: p99 until acknowledged, ms", "p99", None),
+            Line("20,000/s: all brokers' CPU, cores", "cores", None),
+        ],
+        also_flushing=False,
     ),
     Row("java", lambda side: java(side, records(side, 900_000)), [Line("Java client, MB/s", "MB/s", 3, True)]),
     at_rate("java-rate", "Java client", lambda side: java(side, OUTSIDE_RATE * 6, OUTSIDE_RATE)),
@@ -145,7 +157,7 @@ ROWS = [
             Line("Meanwhile 10,000/s: p99, ms", "p99", None),
             Line("That p99 over its usual (target: at most 2)", "p99 growth", None),
         ],
-        writes=False,
+        also_flushing=False,
     ),
     timing("first-record-classic", "A new group's first record, classic"),
     timing("first-record-consumer", "A new group's first record, consumer protocol"),
@@ -162,8 +174,8 @@ ROWS = [
             Line("Start to first acknowledged write, ms", "ms", 1 / 10),
             Line("A broker's resident memory when idle (target: 40), MB", "idle MB", 1 / 5),
         ],
-        writes=False,
+        also_flushing=False,
     ),
     # Last, since it leaves one of Kafka's JVMs cold.
-    Row("rebuild", rebuild, [Line("Rebuilding an empty replica of 2 GB, MB/s", "MB/s", 2, True)], writes=False),
+    Row("rebuild", rebuild, [Line("Rebuilding an empty replica of 2 GB, MB/s", "MB/s", 2, True)], also_flushing=False),
 ]
