@@ -45,7 +45,9 @@ def at_rate(name: str, client: str, measure: Callable[[Side], Figures]) -> Row:
 
 
 def timing(name: str, title: str, unit: str = "ms") -> Row:
-    return Row(name, partial(franz_go, row=name), [Line(f"{title}, {unit}", unit, 1, unit != "ms")], also_flushing=False)
+    return Row(
+        name, partial(franz_go, row=name), [Line(f"{title}, {unit}", unit, 1, unit != "ms")], also_flushing=False
+    )
 
 
 def records(side: Side, usual: int) -> int:
