@@ -110,7 +110,8 @@ async fn committed_batches(
 ) -> BTreeMap<usize, Vec<(Offset, i32, Vec<u8>)>> {
     let (mut batches, directory) = (BTreeMap::<_, Vec<_>>::new(), brokers.data_directory(node));
     let inspection = ringwake_log::inspect(&directory, NodeId(node as i32), |name, entry| {
-        let partition = name.split(['-', '.']).nth(1).unwrap().parse::<usize>().unwrap();
+        let Some(rest) = name.strip_prefix(TOPIC) else { return };
+        let partition = rest.split(['-', '.']).nth(1).unwrap().parse::<usize>().unwrap();
         if entry.offset < ends[partition] {
             batches.entry(partition).or_default().push((entry.end(), entry.epoch.0, entry.batch.body()[..5].to_vec()));
         }

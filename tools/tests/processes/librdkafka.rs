@@ -120,7 +120,8 @@ fn creates_lists_produces_consumes_and_deletes() {
         consume(&cluster, "orders", partition);
     }
     let metadata = admin.inner().fetch_metadata(None, PATIENCE).unwrap();
-    assert_eq!((metadata.brokers().len(), metadata.topics()[0].partitions().len()), (3, 6));
+    let orders = metadata.topics().iter().find(|topic| topic.name() == "orders").unwrap();
+    assert_eq!((metadata.brokers().len(), orders.partitions().len()), (3, 6));
     assert_eq!(wait(Box::pin(admin.delete_topics(&["orders"], &options))).unwrap(), [Ok("orders".into())]);
 }
 
