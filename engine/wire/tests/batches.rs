@@ -92,7 +92,6 @@ fn each_fault_in_a_batch_has_its_error() {
         (set(7, 1), ErrorCode::InvalidRecord),
         (set(16, 1), ErrorCode::InvalidRecord),
         (set(22, 7), ErrorCode::InvalidRecord),
-        (set(22, 1 << 3), ErrorCode::InvalidTimestamp),
         (set(22, 1 << 4), ErrorCode::InvalidTxnState),
         (set(22, 1 << 5), ErrorCode::InvalidRecord),
         (set(26, 5), ErrorCode::InvalidRecord),
@@ -102,6 +101,7 @@ fn each_fault_in_a_batch_has_its_error() {
     for (index, (bytes, expected)) in cases.into_iter().enumerate() {
         assert_eq!(check(bytes).err(), Some(expected), "case {index}");
     }
+    assert_eq!(check(set(22, 1 << 3)).unwrap().append_time(), None);
     let maximum_unset = altered(&good, |bytes| bytes[35..43].fill(255));
     assert_eq!(check(maximum_unset).unwrap().max_timestamp(), 2);
 }
