@@ -23,6 +23,7 @@ mod writer;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub use checkpoint::StoredLog;
 pub use compaction::{Compaction, Survivors};
@@ -57,6 +58,26 @@ impl StorageError {
 }
 
 pub type Result<T, E = StorageError> = std::result::Result<T, E>;
+
+/// Repeats `attempt` while it fails for a shortage, and shows the first such failure to `on_shortage`.
+pub async fn retry_while_short<T>(
+    attempt: impl AsyncFn() -> Result<T>,
+    on_shortage: impl FnOnce(&StorageError),
+) -> Result<T> {
+    const PAUSE: Duration = Duration::from_millis(200);
+    let mut on_shortage = Some(on_shortage);
+    loop {
+        match attempt().await {
+            Err(error) if error.is_shortage() => {
+                if let Some(tell) = on_shortage.take() {
+                    tell(&error);
+                }
+                ringwake_runtime::sleep(PAUSE).await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
 
 /// Names the file that an I/O error is about.
 pub trait AtPath<T> {

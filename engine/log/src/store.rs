@@ -18,13 +18,12 @@ use crate::checkpoint::{self, Checkpoint, StoredLog};
 use crate::journal::{JournalFile, Position};
 use crate::log::Log;
 use crate::reader::ColdCache;
-use crate::{AtPath, Result, StorageError, frame, note};
+use crate::{AtPath, Result, StorageError, frame, note, retry_while_short};
 
 /// How long marks wait for a round with records to ride along in.
 const MARK_DELAY: Duration = Duration::from_millis(50);
 const REST_AFTER: Duration = Duration::from_secs(10);
 const TIDY_INTERVAL: Duration = Duration::from_secs(1);
-const SHORTAGE_PAUSE: Duration = Duration::from_millis(200);
 const CONCURRENT_FILE_CHANGES: usize = 64;
 /// How many logs at a time are asked to let go of the journal's oldest rounds.
 const RELIEVED_AT_ONCE: usize = 32;
@@ -155,25 +154,23 @@ impl Store {
     /// Changes files, waiting out any shortage. On another error it reports the failure and never returns.
     pub(crate) async fn persist<T>(&self, change: impl AsyncFn() -> Result<T>) -> T {
         let mut waited = false;
-        loop {
-            let outcome = {
-                let _slot = self.file_changes.acquire(1).await;
-                self.timed(change()).await
-            };
-            match outcome {
-                Ok(value) => {
-                    self.shortages.update(|count| count - usize::from(waited));
-                    return value;
-                }
-                Err(error) if error.is_shortage() => {
-                    if !std::mem::replace(&mut waited, true) && self.shortages.replace(self.shortages.get() + 1) == 0 {
-                        tracing::warn!("writes are refused until this passes: {error}");
-                        self.progress.notify();
-                    }
-                    sleep(SHORTAGE_PAUSE).await;
-                }
-                Err(error) => return self.fail(error).await,
+        let attempt = async || {
+            let _slot = self.file_changes.acquire(1).await;
+            self.timed(change()).await
+        };
+        let on_shortage = |error: &StorageError| {
+            waited = true;
+            if self.shortages.replace(self.shortages.get() + 1) == 0 {
+                tracing::warn!("writes are refused until this passes: {error}");
+                self.progress.notify();
             }
+        };
+        match retry_while_short(attempt, on_shortage).await {
+            Ok(value) => {
+                self.shortages.update(|count| count - usize::from(waited));
+                value
+            }
+            Err(error) => self.fail(error).await,
         }
     }
 

@@ -8,14 +8,13 @@ use std::io;
 use std::ops::RangeBounds;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::Duration;
 
 use openraft::alias::{EntryOf, LogIdOf, VoteOf};
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{LogState, RaftLogReader};
-use ringwake_log::{AtPath, Result, StorageError, note};
+use ringwake_log::{AtPath, Result, StorageError, note, retry_while_short};
 use ringwake_runtime::fs::{self, File, OpenMode};
-use ringwake_runtime::{random_u128, sleep};
+use ringwake_runtime::random_u128;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -23,7 +22,6 @@ use super::Types;
 
 /// Reserved ahead, so that topics can still be deleted on a full disk.
 const RESERVE_BYTES: u64 = 256 << 10;
-const SHORTAGE_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct State {
@@ -68,18 +66,7 @@ pub struct LogStore {
 
 /// Repeats `attempt` while it fails for lack of space.
 pub async fn outlast_shortage<T>(attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
-    let mut told = false;
-    loop {
-        match attempt().await {
-            Err(error) if error.is_shortage() => {
-                if !std::mem::replace(&mut told, true) {
-                    tracing::warn!("the controller waits until this passes: {error}");
-                }
-                sleep(SHORTAGE_PAUSE).await;
-            }
-            outcome => return outcome,
-        }
-    }
+    retry_while_short(attempt, |error| tracing::warn!("the controller waits until this passes: {error}")).await
 }
 
 impl LogStore {
