@@ -139,13 +139,15 @@ impl Group {
     /// Kafka otherwise assigns at most once a second, and its answers would depend on timing. A broker without
     /// the setting is taken to assign at once.
     pub async fn assigning_at_once(probe: &Probe, name: &str) -> Result<Self> {
-        const INTERVAL: &str = "consumer.assignment.interval.ms";
         let group = Self::find(probe, name).await?;
         let settings = Resource(GROUP, &group.id);
-        let answer = probe.call(group.coordinator, &settings.change(&[Change::Set(INTERVAL, "0")])).await?;
-        if answer.responses.iter().all(|response| response.error_code == 0) {
-            let is_set = |answer: &_| value_in(answer, INTERVAL) == Some("0");
-            probe.wait_for("a group setting", group.coordinator, &settings.describe(&[INTERVAL]), is_set).await?;
+        // Kafka may describe a setting before it applies it. The second, which no scenario uses, outwaits the first.
+        for (key, value) in [("consumer.assignment.interval.ms", "0"), ("share.heartbeat.interval.ms", "6000")] {
+            let answer = probe.call(group.coordinator, &settings.change(&[Change::Set(key, value)])).await?;
+            if answer.responses.iter().all(|response| response.error_code == 0) {
+                let is_set = |answer: &_| value_in(answer, key) == Some(value);
+                probe.wait_for("a group setting", group.coordinator, &settings.describe(&[key]), is_set).await?;
+            }
         }
         Ok(group)
     }
