@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from clusters import OUTSIDE, PEER_PORT_OFFSET, cpu_seconds
-from drivers import OUTSIDE_RATE, Figures, Side, bench, bench_run, java_command, java_figures, output_of
+from drivers import MESSAGE_BYTES, OUTSIDE_RATE, Figures, Side, bench, bench_run, java_command, java_figures, output_of
 from rows import IDLE_SECONDS, PEAK
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -85,19 +85,36 @@ def slow_and_far(side: Side) -> Figures:
     return figures
 
 
-def generator(side: Side) -> Figures:
-    """`ringwake bench run` beside ProducerPerformance, with its linger, on one steady load once its JVM is warm."""
-    warm_up, seconds = 15, 8
+def java_cost(side: Side, rate: int, warm_up: int, records: int) -> Figures:
+    """ProducerPerformance's figures, with its CPU between two of its progress lines once its JVM is warm."""
     with side.cluster.topic({}) as topic:
-        command = java_command(side, topic, OUTSIDE_RATE * warm_up, OUTSIDE_RATE * seconds, OUTSIDE_RATE)
+        command = [*java_command(side, topic, warm_up, records, rate), "--reporting-interval", "1000"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            time.sleep(warm_up + 1)
-            before = cpu_seconds(process.pid)
-            time.sleep(seconds - 2)
-            cores = (cpu_seconds(process.pid) - before) / (seconds - 2)
-            theirs = java_figures(process.communicate()[0]) | {"generator cores": cores}
-    ours = bench(side, f"--rate {OUTSIDE_RATE} --linger 5ms --consumers 0 --duration {seconds}")
-    return {f"{name}, {tool}": of[name] for name in theirs for tool, of in [("ours", ours), ("Kafka's", theirs)]}
+            output, sent, marks = "", 0, []
+            for line in process.stdout or []:
+                output += line
+                if "max latency." in line:
+                    sent += int(line.split()[0])
+                    marks += [(sent, cpu_seconds(process.pid))] if warm_up <= sent < warm_up + records else []
+    (first, before), (last, after) = marks[0], marks[-1]
+    return java_figures(output) | {"generator µs": (after - before) / (last - first) * 1e6}
+
+
+def generator(side: Side) -> Figures:
+    """`ringwake bench run` beside ProducerPerformance, with its linger: on a steady load, and flat out."""
+    figures, options = {}, "--linger 5ms --consumers 0"
+    for load, theirs, ours in [
+        (
+            "steady",
+            java_cost(side, OUTSIDE_RATE, OUTSIDE_RATE * 15, OUTSIDE_RATE * 8),
+            bench(side, f"{options} --rate {OUTSIDE_RATE} --duration 8", " steady"),
+        ),
+        ("flat out", java_cost(side, -1, 800_000, 600_000), bench(side, options, " flat out")),
+    ]:
+        ours["generator µs"] = ours["generator cores"] / ours["MB/s"] * MESSAGE_BYTES
+        sides = [("ours", ours), ("Kafka's", theirs)]
+        figures |= {f"{load}: {name}, {tool}": of[name] for name in theirs for tool, of in sides}
+    return figures
 
 
 def loopback_megabytes(seconds: float) -> float:

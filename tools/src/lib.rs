@@ -5,6 +5,7 @@ mod say;
 
 pub mod bench;
 pub mod dev;
+mod janitor;
 pub mod local_cluster;
 pub mod serve;
 mod signals;

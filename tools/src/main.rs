@@ -3,14 +3,13 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use ringwake::{bench, dev, serve};
-
+use ringwake_runtime::memory;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-/// It keeps freed buffers for reuse, in huge pages, and frees across threads without a lock.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: memory::Allocator = memory::Allocator;
 
 /// A Kafka-compatible replicated log that flushes every acknowledged write.
 #[derive(Parser)]

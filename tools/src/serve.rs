@@ -7,6 +7,7 @@ use ringwake_server::config::{Host, Properties};
 use ringwake_server::{Config, Metrics};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit};
 
+use crate::janitor;
 use crate::signals::stop_on_signal;
 
 #[derive(clap::Args)]
@@ -26,6 +27,7 @@ pub fn parse_override(text: &str) -> Result<(String, String), &'static str> {
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
+    ringwake_runtime::memory::keep_huge_pages();
     let stop = stop_on_signal()?;
     if options.stop_with_parent {
         set_parent_process_death_signal(Some(Signal::TERM))?;
@@ -42,6 +44,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     }
     let config = Config::new(properties, &host()?)?;
     let metrics = Metrics::new(config.shards.len());
+    janitor::start(config.memory_bytes, metrics.clone())?;
     Ok(ringwake_runtime::run(ringwake_server::run(config, stop, metrics))??)
 }
 

@@ -4,6 +4,7 @@
 pub mod buffer;
 mod executor;
 pub mod fs;
+pub mod memory;
 pub mod mesh;
 pub mod net;
 mod platform;
