@@ -2,34 +2,48 @@
 
 use std::time::Duration;
 
-use procfs::WithCurrentSystemInfo;
-use procfs::process::Process;
+use procfs::process::{Process, VmFlags};
+use procfs::{ProcResult, WithCurrentSystemInfo};
 use ringwake_runtime::memory;
 use ringwake_server::Metrics;
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(500);
-/// In this many looks an idle log has dropped its cached tail.
-const LOOKS_PER_PERIOD: usize = 25;
-/// Less than this in a period is no load that huge pages would help.
-const BUSY_BYTES: u64 = 64 << 20;
+const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+/// Less than this between two looks is no load that huge pages would help.
+const BUSY_BYTES: u64 = 2 << 20;
+/// By then an idle log has dropped its cached tail.
+const QUIET_LOOKS: usize = 50;
+/// A load touches more memory for a while, so pages are mended this many times.
+const MENDS: usize = 3;
 
 /// Free memory is kept under load, as long as the process is smaller than one and a half times its budget.
 pub fn start(budget_bytes: usize, metrics: Metrics) -> std::io::Result<()> {
-    let appended = move || metrics.total(|shard| &shard.appended_bytes);
-    let resident = || Process::myself().and_then(|process| process.stat()).map_or(0, |stat| stat.rss_bytes().get());
     let keep_tidy = move || {
+        let (mut appended, mut quiet_looks, mut mends_due) = (0, 0, 0);
         loop {
-            let before = appended();
-            for _ in 0..LOOKS_PER_PERIOD {
-                std::thread::sleep(LOOK_INTERVAL);
-                if resident() > budget_bytes as u64 / 2 * 3 {
-                    memory::release_unused();
-                }
-            }
-            if appended() - before < BUSY_BYTES {
+            std::thread::sleep(LOOK_INTERVAL);
+            let before = std::mem::replace(&mut appended, metrics.total(|shard| &shard.appended_bytes));
+            quiet_looks = if appended - before < BUSY_BYTES { quiet_looks + 1 } else { 0 };
+            if resident_bytes().is_ok_and(|bytes| bytes > budget_bytes as u64 / 2 * 3) {
                 memory::release_unused();
+            } else if quiet_looks == QUIET_LOOKS {
+                memory::release_unused();
+                (quiet_looks, mends_due) = (0, MENDS);
+            } else if quiet_looks == 0 && mends_due > 0 {
+                let _only_speed_depends_on_it = mend();
+                mends_due -= 1;
             }
         }
     };
     std::thread::Builder::new().name("janitor".into()).spawn(keep_tidy).map(drop)
+}
+
+fn resident_bytes() -> ProcResult<u64> {
+    Ok(Process::myself()?.stat()?.rss_bytes().get())
+}
+
+fn mend() -> ProcResult<()> {
+    for mapping in Process::myself()?.smaps()?.iter().filter(|map| map.extension.vm_flags.contains(VmFlags::HG)) {
+        memory::mend_huge_pages(mapping.address.0 as usize..mapping.address.1 as usize);
+    }
+    Ok(())
 }
