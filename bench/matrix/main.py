@@ -25,6 +25,8 @@ from rows import PEAK, ROWS
 
 # A run is void if an ISR shrank. That many are tried for each that is wanted.
 TRIES = 2
+QUIET_SECONDS = 1
+SLOW_FLUSH_SECONDS = 0.015
 # Small batches first, which take the most paths through the JVM.
 WARMING = [
     "--producers 8 --batch-size 2KiB",
@@ -53,14 +55,26 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
+def await_quiet_disk(directory: Path) -> None:
+    """Kafka leaves its writes to the kernel, and deleted files are discarded late. Neither may fall in the next run."""
+    os.sync()
+    began = quiet_since = time.monotonic()
+    with tempfile.TemporaryFile(dir=directory, buffering=0) as probe:
+        while (now := time.monotonic()) < min(quiet_since + QUIET_SECONDS, began + 30 * QUIET_SECONDS):
+            probe.write(b"x")
+            os.fsync(probe.fileno())
+            if time.monotonic() > now + SLOW_FLUSH_SECONDS:
+                quiet_since = time.monotonic()
+            time.sleep(0.02)
+
+
 def measure(name: str, how: Callable[[Side], Figures], sides: list[Side], repeats: int, out: Path) -> bool:
     """Returns whether every run gave figures."""
     results: table.Results = {side.label: [] for side in sides}
     shutil.rmtree(out / name, ignore_errors=True)
     for side in sides * repeats:
         for _ in range(TRIES):
-            # Kafka leaves its writes to the kernel, which must not do them in another side's time.
-            os.sync()
+            await_quiet_disk(side.cluster.directory)
             try:
                 results[side.label].append(how(replace(side, out=out / name)))
             except (RuntimeError, KafkaException) as error:

@@ -65,18 +65,24 @@ def backlog(side: Side) -> Figures:
 
 
 def rebuild(side: Side) -> Figures:
-    """From when the emptied broker listens again until it is back in every ISR."""
+    """From when the emptied broker has made a directory for the topic until it is back in every ISR."""
     cluster, admin = side.cluster, side.cluster.admin()
     with cluster.topic({}) as topic:
         bench(side, f"--topic {topic} --count {BULK_MEGABYTES * 2}k --batch-size 256KiB {PEAK}")
+
+        def is_copied() -> bool:
+            """A broker that has only just started may still show the ISRs from before."""
+            files = (cluster.directory / "3").rglob(f"{topic}-*/*.log")
+            return sum(file.stat().st_size for file in files) >= BULK_MEGABYTES * 2 * 1.024e6
+
         cluster.stop(3)
         for directory in list((cluster.directory / "3").rglob(f"{topic}-*")):
             shutil.rmtree(directory)
         wait_until("the broker has left the ISRs", lambda: least_isr(admin, topic) == 2)
         cluster.launch(3)
-        cluster.await_listening(3)
+        wait_until("it has begun to copy", lambda: any((cluster.directory / "3").rglob(f"{topic}-*")))
         began = time.monotonic()
-        wait_until("the ISRs are whole", lambda: least_isr(admin, topic) == 3)
+        wait_until("the ISRs are whole", lambda: least_isr(admin, topic) == 3 and is_copied())
         return {"MB/s": BULK_MEGABYTES * 2 * 1.024 / (time.monotonic() - began)}
 
 

@@ -221,7 +221,8 @@ impl Log {
 
     /// Reads consecutive entries from disk, starting with the one that holds `offset`.
     async fn load(&self, offset: Offset) -> Result<Vec<Entry>, ReadError> {
-        let _slot = self.store.cold.reads.acquire(1).await;
+        // A flush waits behind every read that the disk has been given, so they go one at a time while there are writes.
+        let _slot = self.store.cold.reads.acquire(if self.store.is_writing() { CONCURRENT_READS } else { 1 }).await;
         let (segment, mut outcome) = loop {
             let (generation, segment) = {
                 let state = self.state.borrow();

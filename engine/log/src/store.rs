@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ringwake_runtime::buffer::Counter;
 use ringwake_runtime::fs;
 use ringwake_runtime::sync::{Budget, Event, OnDrop, Queue};
-use ringwake_runtime::{now, random, sleep, spawn, timeout};
+use ringwake_runtime::{Timings, now, random, sleep, spawn, timeout};
 use ringwake_wire::batch::Entry;
 use ringwake_wire::{Offset, PartitionId};
 
@@ -23,6 +23,7 @@ use crate::{AtPath, Result, StorageError, frame, note, retry_while_short};
 /// How long marks wait for a round with records to ride along in.
 const MARK_DELAY: Duration = Duration::from_millis(50);
 const REST_AFTER: Duration = Duration::from_secs(10);
+const WRITING_FOR: Duration = Duration::from_millis(500);
 const TIDY_INTERVAL: Duration = Duration::from_secs(1);
 const CONCURRENT_FILE_CHANGES: usize = 64;
 /// How many logs at a time are asked to let go of the journal's oldest rounds.
@@ -91,6 +92,8 @@ pub struct Store {
     in_flight: RefCell<BTreeMap<u64, Instant>>,
     operations_begun: Cell<u64>,
     shortages: Cell<usize>,
+    flush_times: RefCell<Timings>,
+    flushed_at: Cell<Option<Instant>>,
 }
 
 impl Store {
@@ -117,6 +120,8 @@ impl Store {
             in_flight: RefCell::default(),
             operations_begun: Cell::new(0),
             shortages: Cell::new(0),
+            flush_times: RefCell::default(),
+            flushed_at: Cell::new(None),
         });
         spawn(store.clone().run_rounds(journal)).detach();
         spawn(store.clone().tidy()).detach();
@@ -144,6 +149,22 @@ impl Store {
     /// Whether writes are waiting for disk space or for file descriptors.
     pub fn is_short_of_space(&self) -> bool {
         self.shortages.get() > 0
+    }
+
+    pub fn flush_times(&self) -> Timings {
+        *self.flush_times.borrow()
+    }
+
+    pub(crate) fn is_writing(&self) -> bool {
+        self.flushed_at.get().is_some_and(|flushed_at| now() < flushed_at + WRITING_FOR)
+    }
+
+    /// Runs a write of records, and notes how long it took.
+    pub(crate) async fn flush<T>(&self, write: impl Future<Output = T>) -> T {
+        let (began, output) = (now(), write.await);
+        self.flush_times.borrow_mut().record(now() - began);
+        self.flushed_at.set(Some(began));
+        output
     }
 
     /// When the oldest disk operation in flight began.
@@ -251,7 +272,7 @@ impl Store {
             self.head.set(position + blocks.len() as u64);
             assert!(self.journal_used() <= journal.size, "a round would overwrite one that is still needed");
             let write = file.write_durably(position % journal.size, vec![blocks]);
-            if let Err(error) = self.timed(write).await.at(&journal.path) {
+            if let Err(error) = self.timed(self.flush(write)).await.at(&journal.path) {
                 return self.fail(error).await;
             }
             for (log, (mark, entries)) in logs.iter().zip(round) {

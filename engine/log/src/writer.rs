@@ -129,7 +129,7 @@ impl Log {
             let path = name.log_path(&self.directory);
             let mut blocks = frame::lay_out(&entries, name.salt, &self.store.copied);
             self.reserve(&file, position + blocks.length).await.at(&path)?;
-            let written = file.write_durably(position, std::mem::take(&mut blocks.parts)).await;
+            let written = self.store.flush(file.write_durably(position, std::mem::take(&mut blocks.parts))).await;
             // Some of the blocks may be there, so this write is never tried again, whatever the cause.
             written.map_err(|error| StorageError::new(&path, format!("a write failed: {error}")))?;
             self.stored(&entries, &blocks);

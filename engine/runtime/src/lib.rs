@@ -11,6 +11,7 @@ mod platform;
 pub mod sim;
 pub mod sync;
 mod time;
+mod timings;
 mod uring;
 
 use std::io;
@@ -19,6 +20,7 @@ use futures_util::FutureExt;
 
 pub use executor::{Task, spawn, yield_now};
 pub use time::{Sleep, now, sleep, sleep_until, timeout, timeout_at, wall_clock_ms};
+pub use timings::Timings;
 pub use uring::{allowed_cores, run};
 
 /// 64 bits from the system's generator, or from the seed in a simulation.
