@@ -40,7 +40,8 @@ impl Reading {
 }
 
 pub enum Arrival<'a> {
-    Record(Offset, Record<'a>),
+    /// With its timestamp.
+    Record(Offset, Record<'a>, i64),
     /// The records below this offset were deleted before they could be read.
     Expired(Offset),
     /// A broker called this offset out of range, and the log does not start above it. It is asked for again.
@@ -105,6 +106,11 @@ impl Consumer {
         self.shared.positions.iter().map(|(index, position)| (*index, position.next.get())).collect()
     }
 
+    /// A wrong answer from a broker, or an error that will not pass.
+    pub fn fault(&self) -> Option<String> {
+        self.shared.fault.borrow().clone()
+    }
+
     pub fn records_from_followers(&self) -> u64 {
         self.shared.read_from_followers.get()
     }
@@ -114,7 +120,7 @@ impl Consumer {
     pub async fn read_to(&self, ends: &[Offset], patience: Duration) -> Result<(), String> {
         loop {
             let before = self.positions();
-            if let Some(fault) = self.shared.fault.borrow().clone() {
+            if let Some(fault) = self.fault() {
                 return Err(fault);
             } else if before.iter().all(|(index, position)| *position >= ends[*index]) {
                 return Ok(());
@@ -208,9 +214,9 @@ impl Shared {
             }
             // A former leader's answer may come after its successor's.
             let next = position.next.get();
-            entry.batch.for_each_record(|record, _| {
+            entry.batch.for_each_record(|record, timestamp| {
                 if entry.offset + record.offset_delta >= next {
-                    (self.on_arrival)(index, Arrival::Record(entry.offset + record.offset_delta, record));
+                    (self.on_arrival)(index, Arrival::Record(entry.offset + record.offset_delta, record, timestamp));
                     self.read_from_followers.update(|count| count + u64::from(is_from_follower));
                 }
             })?;

@@ -2,10 +2,10 @@
 
 pub mod acks;
 pub mod checker;
-mod consumer;
+pub mod consumer;
 pub mod load;
 mod message;
-mod producer;
+pub mod producer;
 pub mod report;
 mod router;
 mod topic;

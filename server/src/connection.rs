@@ -6,7 +6,7 @@
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::poll_immediate;
@@ -34,6 +34,8 @@ const PATIENCE_PER_FRAME: Duration = Duration::from_secs(10);
 
 struct Admitted {
     answer: PendingAnswer,
+    api: ApiKey,
+    read_at: Instant,
     _charges: [Option<Charge>; 3],
 }
 
@@ -49,11 +51,14 @@ pub fn start(shard: &Rc<Shard>, socket: Socket, listener: Arc<str>, closed: Repl
     let context = Context::new(shard, listener, socket.peer_host().unwrap_or_default());
     let connection = Connection { context, socket, window: Budget::new(WINDOW_BYTES), answers: Queue::default() };
     let serve = async move {
+        let tallies = &connection.context.shard.tallies;
+        tallies.borrow_mut().connections += 1;
         if let Err(error) = race(connection.read_requests(), connection.write_answers()).await
             && error.kind() == io::ErrorKind::InvalidData
         {
             tracing::warn!("closed a client's connection: {}", error.to_string().escape_debug());
         }
+        tallies.borrow_mut().connections -= 1;
         drop(closed);
     };
     spawn(serve).detach();
@@ -71,8 +76,10 @@ impl Connection {
                 let (size, envelope) = (frame.bytes.len(), Envelope::open(frame.bytes)?);
                 let least = if envelope.api == ApiKey::Produce { LEAST_PRODUCE_BYTES } else { OTHER_REQUEST_BYTES };
                 let charges = [Some(self.window.charge(size.max(least))), Some(memory), overdraft];
+                let (api, read_at) = (envelope.api, now());
+                shard.tallies.borrow_mut().received_bytes += size as u64;
                 let answer = api::dispatch(&self.context, envelope, frame.backing).await?;
-                self.answers.push(Admitted { answer, _charges: charges });
+                self.answers.push(Admitted { answer, api, read_at, _charges: charges });
             }
         };
         let ended: io::Result<()> = reading.await;
@@ -133,7 +140,16 @@ impl Connection {
                 answer.memory = ready.memory;
                 answered.push(admitted);
             }
+            self.count(&answered, &answer.parts);
             self.send(answer.parts).await?;
+        }
+    }
+
+    fn count(&self, answered: &[Admitted], parts: &[Bytes]) {
+        let (tallies, now) = (&mut *self.context.shard.tallies.borrow_mut(), now());
+        tallies.sent_bytes += parts.iter().map(|part| part.len() as u64).sum::<u64>();
+        for Admitted { api, read_at, .. } in answered {
+            tallies.request_times.entry(*api as i16).or_default().record(now - *read_at);
         }
     }
 

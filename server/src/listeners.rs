@@ -23,7 +23,7 @@ const PREAMBLE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn fix_for(cause: &io::Error) -> &'static str {
     match cause.kind() {
-        ErrorKind::AddrInUse => "stop whatever uses that port, or choose another in `listeners`",
+        ErrorKind::AddrInUse => "stop whatever uses that port, or choose another in `listeners` or `metrics.listener`",
         ErrorKind::PermissionDenied => "choose a port above 1023 in `listeners`",
         _ => "`listeners` must name an address of this machine",
     }
@@ -45,7 +45,7 @@ pub fn listen(listener: &Listener, address: &Address) -> Result<(), NodeError> {
     listener.listen().map_err(|cause| NodeError::Listen { address: address.clone(), cause })
 }
 
-async fn accept(listener: &Listener) -> Socket {
+pub async fn accept(listener: &Listener) -> Socket {
     loop {
         match listener.accept().await {
             Ok(socket) => return socket,

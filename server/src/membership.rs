@@ -86,6 +86,10 @@ impl Membership {
         self.changed.wait_until(|| self.image.borrow().version > 0).await;
     }
 
+    pub fn is_in_service(&self) -> bool {
+        self.fitness.get() == Fitness::Fit && self.image.borrow().is_live_in(self.config.node, self.run)
+    }
+
     /// Has the controller take this broker out of service, and waits until the shards have been told.
     pub async fn resign(&self) {
         self.set_fitness(Fitness::Stopping);
@@ -124,6 +128,9 @@ impl Membership {
                         "another process has taken the place of node {node}; is node.id unique?"
                     ));
                 }
+                Some(Update::Removed) => {
+                    return NodeError::Cluster(format!("broker {node} was removed from the cluster"));
+                }
                 Some(Update::OtherCluster) => return other_cluster(&self.config),
                 Some(Update::Image(image)) => drop(self.image.replace(image)),
                 Some(Update::Decisions(decisions)) => {
@@ -134,7 +141,7 @@ impl Membership {
             let lease = sent_at + image.defaults.session_timeout;
             for (id, log) in std::mem::take(&mut stored) {
                 // A log that the image no longer lists goes to the first shard, which deletes it.
-                let owner = image.partition(id).and_then(|(_, partition)| image.shard_of(partition, node));
+                let owner = image.partition(id).and_then(|(_, partition)| image.home_shard(partition, node));
                 shards.post(owner.unwrap_or(0), move |shard| shard.adopt(log));
             }
             for (index, image) in std::iter::repeat_n(image.clone(), self.config.shards.len()).enumerate() {

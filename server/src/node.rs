@@ -17,6 +17,7 @@ use ringwake_wire::PartitionId;
 
 use crate::listeners::{self, ClientListener};
 use crate::membership::Membership;
+use crate::metrics::{Monitor, Subject};
 use crate::shard::{Shard, ShardSetup};
 use crate::{Config, Metrics};
 
@@ -53,6 +54,13 @@ pub async fn run(config: Config, stop: Switch, metrics: Metrics) -> Result<(), N
     let clients = ClientListener::bind_all(&config).await?;
     let peers = listeners::bind(&config.network.peers.bind).await?;
     listeners::listen(&peers, &config.network.peers.bind)?;
+    let monitoring = match &config.network.metrics {
+        Some(address) => {
+            let listener = listeners::bind(address).await?;
+            listeners::listen(&listener, address).map(|()| Some(listener))?
+        }
+        None => None,
+    };
     directory.release_space().await;
     let Some(voter) = unless_stopped(&stop, async { Ok(open_voter(&config, &directory).await?) }).await? else {
         return Ok(());
@@ -62,7 +70,14 @@ pub async fn run(config: Config, stop: Switch, metrics: Metrics) -> Result<(), N
     let shards = Mesh::new(seats.pop().expect("the last seat is the control thread's"));
     let _mesh = shards.serve(None);
     let _peers = spawn(listeners::accept_peers(peers, config.clone(), incarnation, voter.clone(), shards.clone()));
-    let node = Node { config, directory, shards, incarnation, stop };
+    let subject = Rc::new(Subject {
+        config: config.clone(),
+        voter: voter.clone(),
+        shards: shards.clone(),
+        membership: None.into(),
+    });
+    let _monitor = monitoring.map(|listener| spawn(Monitor::serve(listener, subject.clone())));
+    let node = Node { config, directory, shards, subject, incarnation, stop };
     let serve = async {
         match &voter {
             Some(voter) if !node.config.network.is_broker => node.serve_as_voter(voter).await?,
@@ -107,6 +122,7 @@ struct Node {
     config: Arc<Config>,
     directory: DataDirectory,
     shards: Rc<Mesh<Shard>>,
+    subject: Rc<Subject>,
     incarnation: u64,
     stop: Switch,
 }
@@ -139,7 +155,7 @@ impl Node {
         let stored: BTreeMap<PartitionId, StoredLog> =
             recovered.logs.into_iter().map(|log| (log.partition(), log)).collect();
         let joining = Membership::join(self.config.clone(), &self.directory, self.incarnation, &stored);
-        let Some(membership) = unless_stopped(&self.stop, joining).await? else { return Ok(()) };
+        let Some(membership) = unless_stopped(&self.stop, joining).await?.map(Rc::new) else { return Ok(()) };
 
         let mut failures = vec![];
         for (index, ((seat, journal), metrics)) in seats.into_iter().zip(recovered.journals).zip(metrics.0).enumerate()
@@ -176,7 +192,7 @@ impl Node {
 
     async fn serve_clients(
         &self,
-        membership: &Membership,
+        membership: &Rc<Membership>,
         clients: Vec<ClientListener>,
         voter: Option<&Voter>,
     ) -> Result<(), NodeError> {
@@ -188,6 +204,7 @@ impl Node {
             return Ok(());
         }
         let accepting = listeners::accept_clients(clients, &self.config, &self.shards)?;
+        self.subject.membership.replace(Some(membership.clone()));
         let addresses: Vec<_> =
             self.config.network.clients.values().map(|endpoint| endpoint.bind.to_string()).collect();
         tracing::info!("node {} is ready for clients on {}", self.config.node, addresses.join(", "));

@@ -1,11 +1,13 @@
 //! What a topic's settings come to on this broker, and where each value comes from.
 
+use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::str::FromStr;
 
 use ringwake_controller::Image;
 use ringwake_controller::settings::{MIN_ISR, Resource, Setting, Settings, UNCLEAN_ELECTION, list_items};
 use ringwake_log::{Compaction, Retention};
+use ringwake_wire::NodeId;
 use ringwake_wire::compression::Codec;
 
 use crate::Config;
@@ -71,6 +73,25 @@ pub struct Policy {
     pub segment_ms: i64,
     pub retention: Option<Retention>,
     pub compaction: Option<Compaction>,
+    pub throttled_leaders: Replicas,
+    pub throttled_followers: Replicas,
+}
+
+/// Pairs of partition and broker. `None` is all of them.
+#[derive(Debug)]
+pub struct Replicas(Option<BTreeSet<(i32, NodeId)>>);
+
+impl Replicas {
+    fn new(list: &str) -> Self {
+        let pair = |item: &str| {
+            item.split_once(':').and_then(|(index, node)| Some((index.parse().ok()?, NodeId(node.parse().ok()?))))
+        };
+        Self((list != "*").then(|| list_items(list).filter_map(pair).collect()))
+    }
+
+    pub fn has(&self, index: i32, node: NodeId) -> bool {
+        self.0.as_ref().is_none_or(|pairs| pairs.contains(&(index, node)))
+    }
 }
 
 fn parsed<T: FromStr<Err: Debug>>(text: String) -> T {
@@ -111,6 +132,8 @@ impl Policy {
                 bytes: number("retention.bytes").try_into().ok(),
             }),
             compaction,
+            throttled_leaders: Replicas::new(&value("leader.replication.throttled.replicas")),
+            throttled_followers: Replicas::new(&value("follower.replication.throttled.replicas")),
         }
     }
 }

@@ -14,6 +14,8 @@ use crate::serve::parse_override;
 use crate::signals::stop_on_signal;
 
 const USUAL_BROKERS: usize = 3;
+/// A broker serves its metrics this far above its clients, past the ports of the largest cluster.
+const METRICS_PORT_OFFSET: u16 = 16;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -50,12 +52,18 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         "{shown} holds a cluster of {existing}, which cannot become one of {count}; \
          leave out --brokers, or pass another --dir"
     );
+    let metrics =
+        |node: usize| format!("127.0.0.1:{}", usize::from(options.port) + usize::from(METRICS_PORT_OFFSET) + node - 1);
+    let settings =
+        |node| [("metrics.listener".into(), metrics(node))].into_iter().chain(options.overrides.clone()).collect();
     let mut cluster =
-        LocalCluster::configure(&std::env::current_exe()?, directory, count, Ports::from(options.port), |_| {
-            options.overrides.clone()
-        })?;
+        LocalCluster::configure(&std::env::current_exe()?, directory, count, Ports::from(options.port), settings)?;
     // Checked before any broker starts, so that none founds a cluster with a stranger on its peers' port.
-    for port in cluster.addresses().iter().flat_map(|address| [address.port, address.port + PEER_PORT_OFFSET]) {
+    for port in cluster
+        .addresses()
+        .iter()
+        .flat_map(|address| [0, METRICS_PORT_OFFSET, PEER_PORT_OFFSET].map(|offset| address.port + offset))
+    {
         let bound = TcpListener::bind((Ipv4Addr::LOCALHOST, port));
         bound.with_context(|| format!("port {port} cannot be used; stop whatever uses it, or pass another --port"))?;
     }
@@ -64,9 +72,10 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let first = cluster.address(1);
     say!(
         "Ringwake is running with {count} broker{}. Data and logs are in {shown}.\n\n    bootstrap.servers={}\n\n    \
-         echo hello | kcat -b {first} -t demo -P\n    kcat -b {first} -t demo -C -e\n\nPress Ctrl-C to stop.",
+         echo hello | kcat -b {first} -t demo -P\n    kcat -b {first} -t demo -C -e\n    ringwake cluster status -b {first}\n    curl {}/metrics\n\nPress Ctrl-C to stop.",
         if count == 1 { "" } else { "s" },
         cluster.bootstrap_servers(),
+        metrics(1),
     );
     while !stop.is_set() {
         // The others go on, since killing a broker to see what happens is one use of this command.

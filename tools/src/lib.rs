@@ -3,10 +3,14 @@
 #[macro_use]
 mod say;
 
+pub mod admin;
+pub mod backup;
 pub mod bench;
 pub mod dev;
+pub mod exit;
 mod janitor;
 pub mod local_cluster;
+mod output;
 pub mod serve;
 mod signals;
 mod units;

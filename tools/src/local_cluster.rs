@@ -20,7 +20,7 @@ const START_POLLS: usize = 12_000;
 const READY_LINE: &str = "is ready for clients";
 /// Free ports are sought in blocks from here, so that peer ports stay below the kernel's ephemeral ones.
 const PORT_BLOCKS: std::ops::Range<u16> = 12_000..19_000;
-const PORTS_PER_BLOCK: usize = 16;
+const PORTS_PER_BLOCK: usize = 32;
 
 /// Consecutive client ports, and the peer ports above them.
 pub struct Ports {

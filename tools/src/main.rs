@@ -1,8 +1,8 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use ringwake::{bench, dev, serve};
+use clap::{CommandFactory, Parser, Subcommand};
+use ringwake::{admin, bench, dev, exit, serve};
 use ringwake_runtime::memory;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -13,7 +13,7 @@ static ALLOCATOR: memory::Allocator = memory::Allocator;
 
 /// A Kafka-compatible replicated log that flushes every acknowledged write.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "ringwake", version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -28,6 +28,10 @@ enum Command {
     /// Measure Ringwake or any Kafka-compatible cluster
     #[command(subcommand)]
     Bench(bench::Command),
+    #[command(flatten)]
+    Admin(admin::Command),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
@@ -38,12 +42,18 @@ fn main() -> ExitCode {
         Command::Dev(options) => dev::run(&options),
         Command::Serve(options) => serve::run(&options),
         Command::Bench(command) => bench::run(command),
+        Command::Admin(command) => admin::run(command),
+        Command::Completions { shell } => {
+            let mut script = vec![];
+            clap_complete::generate(shell, &mut Cli::command(), "ringwake", &mut script);
+            std::io::stdout().write_all(&script).map_err(Into::into)
+        }
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let _nobody_reads = writeln!(std::io::stderr(), "error: {error:#}");
-            ExitCode::FAILURE
+            exit::code_for(&error).into()
         }
     }
 }

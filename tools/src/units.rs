@@ -4,9 +4,16 @@ use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use ringwake_wire::compression::Codec;
+
 /// `1KiB`, `16 kB`, `1.5GB` or a plain number.
 pub fn bytes(text: &str) -> Result<u64, String> {
     parse_size::parse_size(text.trim()).map_err(|_| "expected a size, such as 512, 16KiB or 2GB".into())
+}
+
+/// A size, with `/s` after it or not.
+pub fn rate(text: &str) -> Result<u64, String> {
+    bytes(text.trim().trim_end_matches("/s"))
 }
 
 /// `50k`, `1.5M`, `50,000` or `50_000`, and for a rate `/s` after any of them.
@@ -56,6 +63,10 @@ pub fn within<T: PartialOrd + Clone + Debug + Send + Sync>(
 pub fn number(text: &str) -> Result<f64, String> {
     let (digits, scale) = text.trim().strip_suffix('%').map_or((text.trim(), 1.0), |digits| (digits, 0.01));
     digits.parse::<f64>().map(|number| number * scale).map_err(|_| "expected a number".into())
+}
+
+pub fn codec(text: &str) -> Result<Codec, &'static str> {
+    serde_json::from_value(text.trim().to_lowercase().into()).map_err(|_| "expected none, gzip, snappy, lz4 or zstd")
 }
 
 #[test]

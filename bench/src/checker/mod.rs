@@ -93,7 +93,7 @@ impl Witness {
         let consumer = Consumer::start(cluster, topic, reading, move |index, arrival| {
             let mut seen = noted[index].borrow_mut();
             match arrival {
-                Arrival::Record(offset, record) => {
+                Arrival::Record(offset, record, _) => {
                     let stamp = record
                         .value
                         .map_or_else(|| keys::stamp_of_tombstone(record.key?), |value| payloads.read(value));

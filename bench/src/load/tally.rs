@@ -132,7 +132,7 @@ impl Tally {
 
     pub fn note_arrival(&mut self, group: usize, partition: usize, arrival: Arrival<'_>) {
         let value = match arrival {
-            Arrival::Record(_, record) => record.value.unwrap_or_default(),
+            Arrival::Record(_, record, _) => record.value.unwrap_or_default(),
             Arrival::Expired(_) if self.may_expire => return self.audit.excuse(group, partition),
             Arrival::Expired(_) | Arrival::OutOfRange(_) => return,
         };

@@ -9,7 +9,7 @@ use futures_util::future::join;
 use ringwake_runtime::sync::{Event, race};
 use ringwake_runtime::{now, random, sleep, timeout, timeout_at, wall_clock_ms};
 use ringwake_wire::Offset;
-use ringwake_wire::client::{Cluster, Group, LATEST, Settings};
+use ringwake_wire::client::{Cluster, Group, LATEST, Owner, Settings};
 
 use super::generator::Generator;
 use super::plan::Plan;
@@ -52,7 +52,7 @@ pub async fn measure(stage: &Stage<'_>, plan: &Plan, topic: &str) -> anyhow::Res
     let (cluster, patience) = (&stage.cluster, Duration::from_secs_f64(plan.patience_seconds));
     let partitions = cluster.known_partitions(topic);
     // Not every broker or user can describe settings.
-    let settings = cluster.topic_settings(topic).await.unwrap_or_default();
+    let settings = cluster.settings(Owner::Topic(topic)).await.unwrap_or_default();
     let limit = |name: &str| settings.get(name).and_then(|setting| setting.value.parse::<u64>().ok());
     let (is_bounded, mut tally) = (limit("retention.bytes").is_some(), Tally::new(plan, partitions.len()));
     tally.may_expire = is_bounded || plan.topic.is_some() || plan.shape.settings.contains_key("retention.ms");

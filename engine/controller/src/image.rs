@@ -10,7 +10,7 @@ use ringwake_wire::{BrokerEpoch, Epoch, ErrorCode, LogEnd, NodeId, PartitionId, 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::settings::{MIN_ISR, Resource, Settings, UNCLEAN_ELECTION};
+use crate::settings::{CORDONED, MIN_ISR, Resource, Settings, UNCLEAN_ELECTION};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Image {
@@ -68,10 +68,12 @@ pub struct Topic {
 pub struct Partition {
     /// The first version of the image that has it.
     pub created_in: u64,
-    /// The first is the preferred leader.
+    /// The first is the preferred leader. During a reassignment these are the old replicas and then the new.
     pub replicas: Vec<NodeId>,
-    /// For each replica, a number that spreads the broker's partitions over however many shards it has.
-    pub slots: Vec<u32>,
+    pub reassignment: Option<Reassignment>,
+    /// A number that spreads a broker's partitions over however many shards it has. A former replica keeps its own,
+    /// so that if it comes back, the shard that removes its old log is the one that creates the new.
+    pub slots: BTreeMap<NodeId, u32>,
     pub leader: Option<NodeId>,
     pub epoch: Epoch,
     /// Counts every change, for compare-and-swap.
@@ -80,6 +82,12 @@ pub struct Partition {
     /// Replicas that left the ISR while it was below its minimum. Nothing has been committed since.
     pub eligible: BTreeMap<NodeId, Standing>,
     pub last_unclean_epoch: Epoch,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reassignment {
+    pub original: Vec<NodeId>,
+    pub target: Vec<NodeId>,
 }
 
 /// How far an eligible replica can be trusted to hold every committed record.
@@ -103,6 +111,7 @@ pub enum Record {
     Partition(PartitionId, Partition),
     NextProducerId(ProducerId),
     Settings(Resource, Settings),
+    BrokerRemoved(NodeId),
 }
 
 impl Image {
@@ -117,6 +126,7 @@ impl Image {
             Record::Founded(cluster) => self.cluster = Some(cluster),
             Record::Defaults(defaults) => self.defaults = defaults,
             Record::Broker(node, broker) => drop(self.brokers.insert(node, broker)),
+            Record::BrokerRemoved(node) => drop(self.brokers.remove(&node)),
             Record::Topic(topic) => {
                 self.topic_ids.insert(topic.name.clone(), topic.id);
                 self.topics.insert(topic.id, topic);
@@ -164,8 +174,17 @@ impl Image {
     }
 
     pub fn min_isr(&self, topic: &Topic, partition: &Partition) -> usize {
-        let replicas = partition.replicas.len();
+        self.min_isr_of(topic, partition.replication_factor())
+    }
+
+    pub(crate) fn min_isr_of(&self, topic: &Topic, replicas: usize) -> usize {
         self.agreed(topic, MIN_ISR).or(self.defaults.min_isr).unwrap_or(replicas / 2 + 1).min(replicas)
+    }
+
+    /// Whether new replicas should keep off this broker.
+    pub fn is_cordoned(&self, node: NodeId) -> bool {
+        let own = self.settings.get(&Resource::Broker(Some(node)));
+        own.and_then(|settings| settings.get(CORDONED)).is_some_and(|directories| !directories.is_empty())
     }
 
     pub fn allows_unclean_election(&self, topic: &Topic) -> bool {
@@ -191,8 +210,30 @@ impl Image {
 
     /// The shard that owns the partition on a broker, if that broker is a replica.
     pub fn shard_of(&self, partition: &Partition, node: NodeId) -> Option<usize> {
-        let slot = partition.slots[partition.replicas.iter().position(|replica| *replica == node)?];
-        Some((slot % self.brokers.get(&node)?.shards) as usize)
+        self.home_shard(partition, node).filter(|_| partition.replicas.contains(&node))
+    }
+
+    /// The same for a broker that is a replica or ever was.
+    pub fn home_shard(&self, partition: &Partition, node: NodeId) -> Option<usize> {
+        Some((partition.slots.get(&node)? % self.brokers.get(&node)?.shards) as usize)
+    }
+}
+
+impl Partition {
+    /// It changes only when a reassignment ends.
+    pub fn replication_factor(&self) -> usize {
+        self.reassignment.as_ref().map_or(&self.replicas, |moving| &moving.original).len()
+    }
+
+    /// The replicas that it will have once any reassignment ends.
+    pub fn target(&self) -> &[NodeId] {
+        self.reassignment.as_ref().map_or(&self.replicas, |moving| &moving.target)
+    }
+
+    /// Whether the broker is a replica only because of a reassignment that has not ended.
+    pub fn is_newcomer(&self, node: NodeId) -> bool {
+        self.replicas.contains(&node)
+            && self.reassignment.as_ref().is_some_and(|moving| !moving.original.contains(&node))
     }
 }
 

@@ -15,5 +15,5 @@ pub mod settings;
 mod voter;
 
 pub use client::ControllerClient;
-pub use image::{Broker, Defaults, Image, Partition, Record, Standing, Topic};
+pub use image::{Broker, Defaults, Image, Partition, Reassignment, Record, Standing, Topic};
 pub use voter::{Voter, VoterConfig, serve_connection};

@@ -37,6 +37,7 @@ pub(crate) struct VoterStatus {
     pub is_broker: bool,
     /// It has never been part of a cluster.
     pub is_empty: bool,
+    pub cluster: Option<Uuid>,
     pub term: u64,
     pub voters: Vec<Address>,
 }
@@ -78,9 +79,12 @@ requests! {
     GrowTopics(GrowTopics) -> Decided<()>,
     AlterSettings(AlterSettings) -> Decided<()>,
     ElectLeaders(ElectLeaders) -> Decided<()>,
+    Reassign(Reassign) -> Decided<()>,
+    RemoveBroker(RemoveBroker) -> Decided<()>,
+    ChangeVoters(ChangeVoters) -> Decided<()>,
     DescribeQuorum(DescribeQuorum) -> Quorum,
     AllocateProducerIds(AllocateProducerIds) -> std::ops::Range<ProducerId>,
-    JoinQuorum(JoinQuorum) -> Result<(), String>,
+    JoinQuorum(JoinQuorum) -> Option<()>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -124,6 +128,8 @@ pub enum Update {
     /// Another process has registered under this node id.
     Superseded,
     OtherCluster,
+    /// An operator has removed this broker.
+    Removed,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -159,6 +165,25 @@ pub struct AlterSettings {
 pub struct ElectLeaders(pub Election, pub Vec<PartitionId>);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reassign {
+    /// `None` cancels. No partition may be named twice.
+    pub targets: Vec<(PartitionId, Option<Vec<NodeId>>)>,
+    pub may_change_factor: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RemoveBroker(pub NodeId);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ChangeVoters {
+    pub node: NodeId,
+    /// The directory that the voter must have, unless it is nil.
+    pub directory: Uuid,
+    /// Where the voter to add is running. Without it, the voter is removed.
+    pub address: Option<Address>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DescribeQuorum;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -189,6 +214,6 @@ pub struct Decided<T> {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AllocateProducerIds;
 
-/// A voter with a new disk asks to take its old self's place.
+/// A voter with a new disk asks to take its old self's place. The answer is `None` if it has no old self.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JoinQuorum(pub(crate) VoterId, pub(crate) VoterInfo);

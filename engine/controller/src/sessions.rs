@@ -60,6 +60,10 @@ impl Sessions {
         self.set(run, Session { ended_at: session.ended_at.or(Some(now)), ..session });
     }
 
+    pub fn has_ended(&self, run: Run) -> bool {
+        self.get(run).ended_at.is_some()
+    }
+
     /// The controller itself was out of touch, so nobody's silence counts.
     pub fn excuse_all(&mut self, now: Instant) {
         self.unheard.heard_at = now;

@@ -14,6 +14,9 @@ pub const UNCLEAN_ELECTION: &str = "unclean.leader.election.enable";
 pub const CLEANER_BACKOFF: &str = "log.cleaner.backoff.ms";
 pub const CLEANER_MEMORY: &str = "log.cleaner.dedupe.buffer.size";
 pub const PRODUCER_EXPIRY: &str = "producer.id.expiration.ms";
+pub const CORDONED: &str = "cordoned.log.dirs";
+pub const LEADER_THROTTLE: &str = "leader.replication.throttled.rate";
+pub const FOLLOWER_THROTTLE: &str = "follower.replication.throttled.rate";
 pub const GROUP_SESSION_TIMEOUT: &str = "consumer.session.timeout.ms";
 pub const GROUP_HEARTBEAT_INTERVAL: &str = "consumer.heartbeat.interval.ms";
 const MAX_VALUE_BYTES: usize = i16::MAX as usize;
@@ -75,6 +78,8 @@ pub static TOPIC_SETTINGS: &[Setting] = &[
     setting("compression.type", "compression.type", CODECS, "producer"),
     setting("compression.zstd.level", "compression.zstd.level", Kind::Int(-131_072, 22), "3"),
     setting("delete.retention.ms", "log.cleaner.delete.retention.ms", Kind::Long(0), "86400000"),
+    setting("follower.replication.throttled.replicas", "", Kind::Replicas, ""),
+    setting("leader.replication.throttled.replicas", "", Kind::Replicas, ""),
     setting("max.compaction.lag.ms", "log.cleaner.max.compaction.lag.ms", Kind::Long(1), NEVER),
     setting("max.decompressed.message.bytes", "max.decompressed.message.bytes", int(1), "67108864"),
     setting("max.message.bytes", "message.max.bytes", int(0), "1048588"),
@@ -102,8 +107,6 @@ pub static TOPIC_SETTINGS: &[Setting] = &[
     setting("segment.jitter.ms", "log.roll.jitter.ms", Kind::Long(0), "0"),
     // These count only beside a feature that Ringwake lacks. Tools copy them from topic to topic.
     setting("errors.deadletterqueue.group.enable", "", Kind::Off, "false"),
-    setting("follower.replication.throttled.replicas", "", Kind::Replicas, ""),
-    setting("leader.replication.throttled.replicas", "", Kind::Replicas, ""),
     setting("local.retention.bytes", "log.local.retention.bytes", Kind::Long(-2), "-2"),
     setting("local.retention.ms", "log.local.retention.ms", Kind::Long(-2), "-2"),
     setting("remote.copy.lag.bytes", "log.remote.copy.lag.bytes", Kind::Long(-1), "-1"),
@@ -118,6 +121,9 @@ pub static BROKER_SETTINGS: &[Setting] = &[
     setting(CLEANER_BACKOFF, CLEANER_BACKOFF, Kind::Long(0), "15000"),
     setting(CLEANER_MEMORY, CLEANER_MEMORY, Kind::Long(1024), "134217728"),
     setting(PRODUCER_EXPIRY, PRODUCER_EXPIRY, int(1), "86400000"),
+    setting(CORDONED, CORDONED, Kind::List(&["*"]), ""),
+    setting(LEADER_THROTTLE, LEADER_THROTTLE, Kind::Long(1), "104857600"),
+    setting(FOLLOWER_THROTTLE, FOLLOWER_THROTTLE, Kind::Long(1), "104857600"),
 ];
 
 pub static GROUP_SETTINGS: &[Setting] = &[

@@ -35,6 +35,17 @@ pub enum Reason {
     Handover(NodeId),
 }
 
+impl std::fmt::Display for Reason {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::CaughtUp => f.write_str("a follower caught up"),
+            Self::LaggedByTime => f.write_str("a follower was behind for replica.lag.time.max.ms"),
+            Self::LaggedByCount => f.write_str("a follower kept losing ground past replica.lag.max.messages"),
+            Self::Handover(node) => write!(f, "the lead passed to broker {node}"),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IsrProposal {
     pub version: u32,
@@ -59,6 +70,18 @@ struct Follower {
 }
 
 impl Follower {
+    fn new(node: NodeId, target: Option<(Offset, Instant)>) -> Self {
+        Self {
+            node,
+            position: None,
+            target,
+            flushed_last_period: None,
+            lag_last_period: 0,
+            periods_losing: 0,
+            probation: 0,
+        }
+    }
+
     fn flushed(&self) -> Option<Offset> {
         self.position.map(|(_, flushed)| flushed)
     }
@@ -102,15 +125,7 @@ impl Leader {
         committed: Offset,
         now: Instant,
     ) -> Self {
-        let follower = |node: &NodeId| Follower {
-            node: *node,
-            position: None,
-            target: Some((log_end, now)),
-            flushed_last_period: None,
-            lag_last_period: 0,
-            periods_losing: 0,
-            probation: 0,
-        };
+        let follower = |node: &NodeId| Follower::new(*node, Some((log_end, now)));
         let followers = assignment.replicas.iter().filter(|node| **node != me).map(follower).collect();
         Self {
             epoch,
@@ -149,7 +164,16 @@ impl Leader {
         self.assignment.isr.len() >= self.assignment.min_isr
     }
 
+    /// Whether the high watermark waits for this replica. While a proposal is open either ISR may be the real one.
+    pub fn awaits(&self, node: NodeId) -> bool {
+        let joining = self.pending.as_ref().and_then(|pending| pending.joining);
+        self.assignment.isr.contains(&node) || joining.is_some_and(|(joining, _)| joining == node)
+    }
+
+    /// Replicas may be added within an epoch. None is ever removed.
     pub fn reassign(&mut self, assignment: Assignment) {
+        let added = assignment.replicas.iter().filter(|node| !self.assignment.replicas.contains(node));
+        self.followers.extend(added.map(|node| Follower::new(*node, None)));
         self.pending.take_if(|pending| pending.version < assignment.version);
         for follower in &mut self.followers {
             if assignment.isr.contains(&follower.node) && !self.assignment.isr.contains(&follower.node) {
@@ -238,14 +262,11 @@ impl Leader {
         self.pending = Some(IsrProposal { version: self.assignment.version, staying, joining, reason });
     }
 
-    /// While a proposal is open either ISR may be the real one, so the high watermark waits for both.
     fn advance(&mut self) {
         if !self.has_min_isr() {
             return;
         }
-        let joining = self.pending.as_ref().and_then(|pending| pending.joining).map(|(node, _)| node);
-        let awaited =
-            |follower: &&Follower| self.assignment.isr.contains(&follower.node) || Some(follower.node) == joining;
+        let awaited = |follower: &&Follower| self.awaits(follower.node);
         let least = self.followers.iter().filter(awaited).map(Follower::flushed).fold(Some(self.flushed), Option::min);
         self.high_watermark = self.high_watermark.max(least.unwrap_or_default());
     }

@@ -9,6 +9,7 @@ pub mod frame;
 pub mod gather;
 mod ids;
 pub mod records;
+pub mod restore;
 
 pub use ids::{BrokerEpoch, Epoch, LogEnd, NodeId, Offset, PartitionId, ProducerId, TopicId};
 pub use kafka_protocol::ResponseError as ErrorCode;

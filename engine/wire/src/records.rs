@@ -8,6 +8,7 @@ pub struct Record<'a> {
     pub timestamp_delta: i64,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
+    encoded_headers: &'a [u8],
     /// All of the record as it lies in its batch.
     pub encoded: &'a [u8],
 }
@@ -20,12 +21,25 @@ impl<'a> Record<'a> {
         let _attributes = fields.split_off_first()?;
         let (timestamp_delta, offset_delta) = (take_varint(&mut fields)?, take_varint(&mut fields)?);
         let (key, value) = (take_bytes(&mut fields)?, take_bytes(&mut fields)?);
-        for _ in 0..u32::try_from(take_varint(&mut fields)?).ok()? {
-            let (_name, _value) = (take_bytes(&mut fields)??, take_bytes(&mut fields)?);
+        let (header_count, encoded_headers) = (u32::try_from(take_varint(&mut fields)?).ok()?, fields);
+        for _ in 0..header_count {
+            take_header(&mut fields)?;
         }
         let encoded = &start[..start.len() - bytes.len()];
-        fields.is_empty().then_some(Self { offset_delta, timestamp_delta, key, value, encoded })
+        fields.is_empty().then_some(Self { offset_delta, timestamp_delta, key, value, encoded_headers, encoded })
     }
+
+    pub fn headers(&self) -> impl Iterator<Item = Header<'a>> {
+        let mut rest = self.encoded_headers;
+        std::iter::from_fn(move || take_header(&mut rest))
+    }
+}
+
+/// A name and a value.
+pub type Header<'a> = (&'a [u8], Option<&'a [u8]>);
+
+fn take_header<'a>(bytes: &mut &'a [u8]) -> Option<Header<'a>> {
+    Some((take_bytes(bytes)??, take_bytes(bytes)?))
 }
 
 /// Writes a record with no headers. Its value is the given pieces joined.

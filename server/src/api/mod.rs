@@ -157,15 +157,19 @@ static SERVED: &[Served] = &[
     served::<messages::DeleteGroupsRequest>(),
     served::<messages::ElectLeadersRequest>(),
     served::<messages::IncrementalAlterConfigsRequest>(),
+    served::<messages::AlterPartitionReassignmentsRequest>(),
     served::<messages::ListPartitionReassignmentsRequest>(),
     served::<messages::OffsetDeleteRequest>(),
     served::<messages::DescribeQuorumRequest>(),
     served::<messages::DescribeClusterRequest>(),
     served::<messages::DescribeProducersRequest>(),
+    served::<messages::UnregisterBrokerRequest>(),
     served::<messages::ConsumerGroupHeartbeatRequest>(),
     served::<messages::ConsumerGroupDescribeRequest>(),
     served::<messages::ListConfigResourcesRequest>(),
     served::<messages::DescribeTopicPartitionsRequest>(),
+    served::<messages::AddRaftVoterRequest>(),
+    served::<messages::RemoveRaftVoterRequest>(),
 ];
 
 pub async fn dispatch(context: &Context, envelope: Envelope, backing: Backing) -> io::Result<PendingAnswer> {

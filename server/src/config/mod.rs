@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use ringwake_controller::Defaults;
 use ringwake_controller::settings::BROKER_SETTINGS;
-use ringwake_controller::settings::{Kind, MIN_ISR, Settings, TOPIC_SETTINGS, UNCLEAN_ELECTION};
+use ringwake_controller::settings::{CORDONED, Kind, MIN_ISR, Settings, TOPIC_SETTINGS, UNCLEAN_ELECTION};
 use ringwake_replica::LagLimits;
 use ringwake_wire::NodeId;
 
@@ -164,7 +164,7 @@ fn changeable(given: &mut Properties) -> Result<Settings, ConfigError> {
     for setting in TOPIC_SETTINGS
         .iter()
         .chain(BROKER_SETTINGS)
-        .filter(|setting| ![MIN_ISR, UNCLEAN_ELECTION].contains(&setting.name))
+        .filter(|setting| ![CORDONED, MIN_ISR, UNCLEAN_ELECTION].contains(&setting.name))
     {
         let Some(key) = setting.broker_name else { continue };
         let kind = if key == "log.segment.bytes" { SEGMENT_BYTES } else { setting.kind };

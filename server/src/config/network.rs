@@ -10,6 +10,7 @@ use super::properties::{ConfigError, Properties, invalid};
 
 const LOOPBACK: &str = "127.0.0.1";
 const EVERY_INTERFACE: &str = "0.0.0.0";
+const METRICS: &str = "metrics.listener";
 const DEFAULT_PORT: u16 = 9092;
 /// A node with no controller listener takes its peers' connections this far above its clients' port.
 pub const PEER_PORT_OFFSET: u16 = 10_000;
@@ -27,6 +28,7 @@ pub struct Network {
     /// By listener name.
     pub clients: BTreeMap<String, Endpoint>,
     pub peers: Endpoint,
+    pub metrics: Option<Address>,
     pub voters: Vec<Address>,
     /// Those of the voters that are listed with their ids.
     pub voter_addresses: BTreeMap<NodeId, Address>,
@@ -210,6 +212,9 @@ impl Network {
             return Err(invalid("listeners", "two of them have the same address"));
         }
         voters.extend(voters.is_empty().then(|| peers.advertised.clone()));
-        Ok(Self { is_broker, is_voter, clients, peers, voters, voter_addresses })
+        let metrics =
+            properties.text(METRICS).map(|text| text.parse().map_err(|cause| invalid(METRICS, cause))).transpose()?;
+        let metrics = metrics.map(|bind| Endpoint::new(&bind, None, EVERY_INTERFACE, host_name).bind);
+        Ok(Self { is_broker, is_voter, clients, peers, metrics, voters, voter_addresses })
     }
 }

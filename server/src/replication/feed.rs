@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use ringwake_controller::{Image, peer};
 use ringwake_log::{Log, ReadError};
 use ringwake_replica::{Bounds, Leader};
@@ -18,6 +19,7 @@ use ringwake_wire::frame::FrameReader;
 use ringwake_wire::{BrokerEpoch, Epoch, NodeId, Offset, PartitionId};
 
 use super::protocol::{self, Follow, FromFollower, FromLeader, News};
+use super::throttle::Throttle;
 use crate::shard::{Partition, Shard};
 
 /// A frame takes no more partitions once it is this large, and no partition gets more in one turn.
@@ -31,7 +33,7 @@ pub struct Feed {
     run: BrokerEpoch,
     serial: u64,
     heard_at: Cell<Instant>,
-    /// Requests for an epoch that this shard has not heard of yet.
+    /// Requests of an epoch or a replica that this shard has not heard of yet.
     early: RefCell<BTreeMap<PartitionId, Follow>>,
     /// The subscriptions that have something to send, which take turns.
     ready: RefCell<VecDeque<Weak<Subscription>>>,
@@ -39,6 +41,8 @@ pub struct Feed {
     untold: RefCell<Vec<FromLeader>>,
     work: Event,
     cold_reads: Rc<Budget>,
+    /// Throttled partitions take turns, so that they keep no other from reading.
+    throttled_turn: Rc<Budget>,
 }
 
 /// One follower of one partition in one epoch, whose log has been found to be a prefix of the leader's.
@@ -57,6 +61,9 @@ pub struct Subscription {
     /// It is in the feed's queue, or its read from disk will put it there.
     queued: Cell<bool>,
     read: Cell<Option<(Vec<Entry>, Charge)>>,
+    /// What has been appended, less what has been sent outside any throttle. A throttled follower gets this much on
+    /// top of its rate, so it catches up however busy the partition is.
+    credit_bytes: Cell<i64>,
 }
 
 impl Subscription {
@@ -71,6 +78,11 @@ impl Subscription {
             feed.ready.borrow_mut().push_back(Rc::downgrade(self));
             feed.work.notify();
         }
+    }
+
+    pub fn note_appended(self: &Rc<Self>, bytes: usize) {
+        self.credit_bytes.update(|credit| credit + bytes as i64);
+        self.wake();
     }
 
     /// Tells the rules where the follower stands.
@@ -108,37 +120,73 @@ impl Subscription {
         true
     }
 
-    /// The next entries, unless they must first be read from disk, which holds no other partition up.
-    fn next_entries(self: &Rc<Self>, cold_reads: &Rc<Budget>) -> Option<Vec<Entry>> {
-        let read = self.read.take().map(|(entries, _)| entries);
-        let Some(entries) = read.or_else(|| self.log.read_cached(self.next.get()..self.log.end(), FRAME_BYTES)) else {
-            let (subscription, log, next, cold_reads) =
-                (Rc::downgrade(self), self.log.clone(), self.next.get(), cold_reads.clone());
-            let read = async move {
-                let slot = cold_reads.acquire(1).await;
-                let read = log.read(next..log.end(), FRAME_BYTES).await;
-                if let Err(ReadError::Damaged(range)) = &read
-                    && subscription.upgrade().is_some_and(|subscription| subscription.pass_hole(range))
-                {
-                    return;
-                }
-                if read.as_ref().is_err_and(|error| *error == ReadError::Expired)
-                    && let Some(subscription) = subscription.upgrade()
-                    && let Some(feed) = subscription.feed()
-                {
-                    return feed.start_afresh(&log, subscription.epoch);
-                }
-                let read = read.ok().zip(Some(slot));
-                if read.is_none() {
-                    sleep(READ_RETRY_PAUSE).await;
-                }
-                if let Some(subscription) = subscription.upgrade() {
-                    subscription.read.set(read);
-                    subscription.queued.set(false);
-                    subscription.wake();
-                }
-            };
-            spawn(read).detach();
+    /// Reads the next entries apart from the link, and queues the subscription again.
+    async fn read_aside(
+        this: Weak<Self>,
+        shard: Rc<Shard>,
+        max_bytes: usize,
+        throttle: Option<Throttle>,
+    ) -> Option<()> {
+        let (log, next, cold_reads, turn) = {
+            let (subscription, feed) =
+                this.upgrade().and_then(|subscription| Some((subscription.clone(), subscription.feed()?)))?;
+            (subscription.log.clone(), subscription.next.get(), feed.cold_reads.clone(), feed.throttled_turn.clone())
+        };
+        let (_turn, max_bytes) = match throttle {
+            Some(throttle) => {
+                let turn = turn.acquire(1).await;
+                this.upgrade()?;
+                (Some(turn), throttle.wait(&shard).await.min(max_bytes))
+            }
+            None => (None, max_bytes),
+        };
+        let slot = cold_reads.acquire(1).await;
+        match log.read(next..log.end(), max_bytes).await {
+            Ok(entries) => {
+                let subscription = this.upgrade()?;
+                subscription.pay_for(&entries, &shard, throttle);
+                subscription.read.set(Some((entries, slot)));
+            }
+            Err(ReadError::Damaged(range)) if this.upgrade()?.pass_hole(&range) => return None,
+            Err(ReadError::Expired) => {
+                let subscription = this.upgrade()?;
+                subscription.feed()?.start_afresh(&log, subscription.epoch);
+                return None;
+            }
+            Err(_) => {
+                drop(slot);
+                sleep(READ_RETRY_PAUSE).await;
+            }
+        }
+        let subscription = this.upgrade()?;
+        subscription.queued.set(false);
+        subscription.wake();
+        Some(())
+    }
+
+    fn pay_for(&self, entries: &[Entry], shard: &Shard, throttle: Option<Throttle>) {
+        let bytes: usize = entries.iter().map(|entry| entry.batch.size()).sum();
+        match throttle {
+            Some(throttle) => throttle.charge(shard, bytes),
+            None => self.credit_bytes.update(|credit| credit - bytes as i64),
+        }
+    }
+
+    /// The next entries, unless they must wait for the disk or a throttle, which holds no other partition up.
+    fn next_entries(self: &Rc<Self>, shard: &Rc<Shard>) -> Option<Vec<Entry>> {
+        let (unsent, credit) = (self.next.get()..self.log.end(), self.credit_bytes.get());
+        let partition = self.partition.upgrade().filter(|_| !unsent.is_empty());
+        let (max_bytes, throttle) = match partition.and_then(|partition| Throttle::of(shard, &partition, self.follower))
+        {
+            Some(_) if credit > 0 => (FRAME_BYTES.min(credit as usize), None),
+            throttle => (FRAME_BYTES, throttle),
+        };
+        let cached = || {
+            let entries = throttle.is_none().then(|| self.log.read_cached(unsent, max_bytes)).flatten();
+            entries.inspect(|entries| self.pay_for(entries, shard, None))
+        };
+        let Some(entries) = self.read.take().map(|(entries, _)| entries).or_else(cached) else {
+            spawn(Self::read_aside(Rc::downgrade(self), shard.clone(), max_bytes, throttle).map(drop)).detach();
             return None;
         };
         self.next.update(|next| entries.last().map_or(next, Entry::end));
@@ -154,7 +202,18 @@ impl Feed {
     pub fn new(shard: &Shard, follower: NodeId, run: BrokerEpoch, serial: u64) -> Rc<Self> {
         let (heard_at, cold_reads, (early, ready, untold, work)) =
             (now().into(), Budget::new(COLD_READS), Default::default());
-        let feed = Rc::new(Self { follower, run, serial, heard_at, early, ready, untold, work, cold_reads });
+        let feed = Rc::new(Self {
+            follower,
+            run,
+            serial,
+            heard_at,
+            early,
+            ready,
+            untold,
+            work,
+            cold_reads,
+            throttled_turn: Budget::new(1),
+        });
         let mut feeds = shard.feeds.borrow_mut();
         feeds.retain(|feed| feed.strong_count() > 0);
         feeds.push(Rc::downgrade(&feed));
@@ -165,7 +224,7 @@ impl Feed {
         self.heard_at.get()
     }
 
-    pub async fn serve(self: Rc<Self>, shard: &Shard, socket: &Socket, mut frames: FrameReader) -> io::Result<()> {
+    pub async fn serve(self: Rc<Self>, shard: &Rc<Shard>, socket: &Socket, mut frames: FrameReader) -> io::Result<()> {
         let receive = async {
             loop {
                 let mut frame = super::receive(socket, &mut frames, &self.heard_at).await?;
@@ -176,7 +235,7 @@ impl Feed {
             loop {
                 let has_work = || !self.ready.borrow().is_empty() || !self.untold.borrow().is_empty();
                 let idle = timeout(super::ping_interval(shard), self.work.wait_until(has_work)).await.is_none();
-                let (messages, entries) = self.gather();
+                let (messages, entries) = self.gather(shard);
                 if idle || !messages.is_empty() {
                     socket.send(protocol::encode(&messages, &entries, &shard.metrics.copied_bytes)).await?;
                 }
@@ -201,13 +260,13 @@ impl Feed {
         });
     }
 
-    fn gather(&self) -> (Vec<FromLeader>, Vec<Entry>) {
+    fn gather(&self, shard: &Rc<Shard>) -> (Vec<FromLeader>, Vec<Entry>) {
         let (mut messages, mut all_entries, mut bytes) = (self.untold.take(), vec![], 0);
         while bytes < FRAME_BYTES
             && let Some(subscription) = { self.ready.borrow_mut().pop_front() }
         {
             let Some(subscription) = subscription.upgrade() else { continue };
-            let Some(entries) = subscription.next_entries(&self.cold_reads) else { continue };
+            let Some(entries) = subscription.next_entries(shard) else { continue };
             let high_watermark = subscription.log.high_watermark();
             subscription.sent_high_watermark.set(high_watermark);
             let news = News::Records { high_watermark, batches: protocol::describe(&entries) };
@@ -267,7 +326,8 @@ impl Feed {
 
     fn subscribe(self: &Rc<Self>, shard: &Shard, follow: Follow) {
         let Follow { partition: id, epoch, end, flushed, bounds } = follow;
-        let Some(partition) = shard.partition(id).filter(|partition| partition.leads_in(epoch)) else {
+        let is_replica = shard.image().partition(id).is_some_and(|(_, state)| state.replicas.contains(&self.follower));
+        let Some(partition) = shard.partition(id).filter(|partition| is_replica && partition.leads_in(epoch)) else {
             self.early.borrow_mut().insert(id, follow);
             return;
         };
@@ -298,6 +358,7 @@ impl Feed {
                 sent_high_watermark: Cell::default(),
                 queued: Cell::new(false),
                 read: Cell::new(None),
+                credit_bytes: Cell::new(0),
             });
             subscription.report(&mut leading.rules, &shard.image());
             subscription.wake();

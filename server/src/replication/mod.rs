@@ -6,6 +6,8 @@ mod feed;
 mod link;
 mod protocol;
 mod repair;
+mod throttle;
+mod watermarks;
 
 use std::cell::Cell;
 use std::io;
@@ -21,6 +23,8 @@ use ringwake_wire::frame::{Frame, FrameReader};
 pub use feed::{Feed, Subscription};
 pub use link::{Link, LinkKey};
 pub use repair::repair;
+pub use throttle::Pacer;
+pub use watermarks::all_watermarks;
 
 use crate::shard::Shard;
 use protocol::{Hello, Purpose};
@@ -39,6 +43,7 @@ pub async fn serve_peer(shard: Rc<Shard>, socket: Socket) {
         Ok(Hello { purpose: Purpose::Repair(partition, offsets), .. }) => {
             repair::serve(&shard, &socket, partition, offsets).await
         }
+        Ok(Hello { purpose: Purpose::Watermarks, .. }) => watermarks::serve(&shard, &socket).await,
         Err(error) => Err(error),
     };
     if let Err(error) = outcome {

@@ -28,6 +28,8 @@ pub enum Purpose {
     Follow { node: NodeId, run: BrokerEpoch, serial: u64 },
     /// Asks any replica for one [`Salvage`] from this range.
     Repair(PartitionId, Range<Offset>),
+    /// Asks for the high watermark of each partition that the shard leads.
+    Watermarks,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -35,7 +35,9 @@ pub fn repair(shard: &Rc<Shard>, partition: Rc<Partition>) {
     }
     let shard = shard.clone();
     let repair = async move {
-        while !partition.log.damaged().is_empty() && shard.partition(partition.id).is_some() {
+        while !partition.log.damaged().is_empty()
+            && shard.partition(partition.id).is_some_and(|held| Rc::ptr_eq(&held, &partition))
+        {
             let (mut mended_any, mut beyond_repair) = (false, vec![]);
             // Damage below the start is let go of instead.
             partition.log.raise_start(partition.log.start());

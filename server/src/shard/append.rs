@@ -162,13 +162,19 @@ impl Shard {
         let (log, size) = (&partition.log, batch.size());
         log.append(Entry { offset: log.end(), epoch: leading.rules.epoch(), batch });
         self.metrics.appended_bytes.add(size);
-        leading.wake_followers();
+        leading.subscriptions.iter().for_each(|subscription| subscription.note_appended(size));
         if leading.rules.has_min_isr() {
             leading.uncommitted.push_back((log.end(), self.budgets.uncommitted.charge(size)));
         }
     }
 
-    fn check(&self, partition: &Partition, leading: &Leading, batch: &Batch, acks: Acks) -> Result<Admission, Refusal> {
+    pub(super) fn check(
+        &self,
+        partition: &Partition,
+        leading: &Leading,
+        batch: &Batch,
+        acks: Acks,
+    ) -> Result<Admission, Refusal> {
         let assignment = leading.rules.assignment();
         if !self.is_in_touch(leading) {
             Err(Refusal::new(

@@ -28,8 +28,8 @@ pub struct Leading {
     pub(super) committed_at: Instant,
     /// In the topic of the groups.
     pub coordination: Option<Coordination>,
-    /// Since when the preferred replica has been in sync and not the leader.
-    preferred_ready_at: Option<Instant>,
+    /// Since when the replica that should lead instead has been in sync.
+    successor_ready_at: Option<Instant>,
     /// Appends are held back so that the successor misses none, whatever their acks.
     pub(super) handover: Option<(NodeId, Instant)>,
     pub(super) is_restless: bool,
@@ -38,7 +38,7 @@ pub struct Leading {
 impl Leading {
     pub fn new(rules: Leader, coordination: Option<Coordination>) -> Self {
         let (subscriptions, awaiting_flush, awaiting_commit, uncommitted) = Default::default();
-        let (preferred_ready_at, handover, is_restless) = Default::default();
+        let (successor_ready_at, handover, is_restless) = Default::default();
         Self {
             rules,
             subscriptions,
@@ -47,7 +47,7 @@ impl Leading {
             uncommitted,
             committed_at: now(),
             coordination,
-            preferred_ready_at,
+            successor_ready_at,
             handover,
             is_restless,
         }
@@ -57,13 +57,7 @@ impl Leading {
         self.subscriptions.iter().for_each(|subscription| subscription.wake());
     }
 
-    pub(super) fn reassign(&mut self, partition: &Partition, assignment: Assignment) {
-        let (before, after) = (&self.rules.assignment().isr, &assignment.isr);
-        if let Some(proposal) = self.rules.pending().filter(|_| before != after) {
-            let (event, reason) =
-                (if after.len() < before.len() { "isr_shrink" } else { "isr_expand" }, proposal.reason);
-            tracing::info!(event, "{partition}: the ISR went from {before:?} to {after:?} ({reason:?})");
-        }
+    pub(super) fn reassign(&mut self, assignment: Assignment) {
         if assignment.version != self.rules.assignment().version {
             self.handover = None;
         }
@@ -87,24 +81,18 @@ impl Leading {
         }
     }
 
-    /// Moves towards giving the lead to the preferred replica. Returns whether there is more to do later.
-    pub(super) fn drift_to_preferred(
-        &mut self,
-        me: NodeId,
-        after: Option<Duration>,
-        may_start: bool,
-        now: Instant,
-    ) -> bool {
-        let Assignment { replicas, isr, .. } = self.rules.assignment();
-        let Some(after) = after.filter(|_| replicas[0] != me && isr.contains(&replicas[0])) else {
-            (self.preferred_ready_at, self.handover) = (None, None);
+    /// Moves towards giving the lead to the `wanted` replica, once it has been in sync for so long. Returns whether
+    /// there is more to do later.
+    pub(super) fn drift_to(&mut self, wanted: Option<(NodeId, Duration)>, may_start: bool, now: Instant) -> bool {
+        let Some((successor, after)) = wanted.filter(|(node, _)| self.rules.assignment().isr.contains(node)) else {
+            (self.successor_ready_at, self.handover) = (None, None);
             return false;
         };
         if self.handover.take_if(|(_, began)| now > *began + HANDOVER_HOLD).is_some() {
-            self.preferred_ready_at = None;
+            self.successor_ready_at = None;
         }
-        if now >= *self.preferred_ready_at.get_or_insert(now) + after && may_start && self.rules.pending().is_none() {
-            self.handover.get_or_insert((replicas[0], now));
+        if now >= *self.successor_ready_at.get_or_insert(now) + after && may_start && self.rules.pending().is_none() {
+            self.handover.get_or_insert((successor, now));
         }
         true
     }
@@ -140,7 +128,7 @@ impl Shard {
         if let Some(proposal) = leading.rules.pending().filter(|_| !had_proposal) {
             if matches!(proposal.reason, Reason::LaggedByTime | Reason::LaggedByCount) {
                 tracing::warn!(
-                    "{partition}: asking to shrink the ISR to {:?} ({:?})",
+                    "{partition}: asking to shrink the ISR to {:?}, since {}",
                     proposal.staying,
                     proposal.reason
                 );

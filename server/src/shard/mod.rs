@@ -2,10 +2,12 @@
 //! Other threads reach it only by sending it closures.
 
 mod append;
+mod changes;
 mod cleanup;
 mod leading;
 mod partition;
 mod read;
+mod restore;
 mod roles;
 mod upkeep;
 
@@ -22,7 +24,7 @@ use ringwake_controller::{ControllerClient, Image};
 use ringwake_log::{JournalFile, Log, Notice, StorageError, Store};
 use ringwake_runtime::mesh::{self, Mesh, Seat};
 use ringwake_runtime::sync::{Budget, Event, OnDrop, race};
-use ringwake_runtime::{now, sleep, spawn};
+use ringwake_runtime::{Timings, now, sleep, spawn};
 use ringwake_wire::{BrokerEpoch, LogEnd, PartitionId, ProducerId, TopicId};
 use uuid::Uuid;
 
@@ -31,9 +33,10 @@ pub use leading::Leading;
 pub use partition::{Following, Partition, Role};
 pub use read::{Read, ReadOutcome, Reader, Watcher};
 
+use crate::metrics::Tallies;
 use crate::policy::Policy;
 use crate::policy::broker_number;
-use crate::replication::{self, Feed, Link, LinkKey};
+use crate::replication::{self, Feed, Link, LinkKey, Pacer};
 use crate::{Config, ShardMetrics};
 
 const SPACE_PATIENCE: Duration = Duration::from_secs(1);
@@ -92,6 +95,9 @@ pub struct Shard {
     /// The links on which this shard follows, and those on which it is followed.
     pub links: RefCell<BTreeMap<LinkKey, Rc<Link>>>,
     pub feeds: RefCell<Vec<Weak<Feed>>>,
+    /// Only the first shard's is used, for the whole broker.
+    pub pacer: RefCell<Pacer>,
+    pub tallies: RefCell<Tallies>,
     store: Rc<Store>,
     image: RefCell<Arc<Image>>,
     /// Those that have been asked for since the image last changed.
@@ -101,8 +107,9 @@ pub struct Shard {
     partitions: RefCell<BTreeMap<PartitionId, Rc<Partition>>>,
     /// Logs found on disk, until the first image says what they are.
     found: RefCell<BTreeMap<PartitionId, Rc<Log>>>,
-    /// Partitions whose logs are being created.
+    /// Partitions whose logs are being created, and being deleted.
     opening: RefCell<BTreeSet<PartitionId>>,
+    removing: RefCell<BTreeSet<PartitionId>>,
     /// Appends that wait for a partition to open or to change hands, in order.
     parked: RefCell<BTreeMap<PartitionId, Vec<append::Append>>>,
     /// Led partitions for which the passing of time matters, and those with a proposal to send.
@@ -140,6 +147,8 @@ impl Shard {
             producer_ids: RefCell::default(),
             links: RefCell::default(),
             feeds: RefCell::default(),
+            pacer: RefCell::default(),
+            tallies: RefCell::default(),
             store: Store::start(&partitions, journal, config.shard_memory(4), metrics.copied_bytes.clone()),
             image: RefCell::default(),
             policies: RefCell::default(),
@@ -147,6 +156,7 @@ impl Shard {
             partitions: RefCell::default(),
             found: RefCell::default(),
             opening: RefCell::default(),
+            removing: RefCell::default(),
             parked: RefCell::default(),
             restless: RefCell::default(),
             proposing: RefCell::default(),
@@ -199,12 +209,16 @@ impl Shard {
     }
 
     /// One of the broker's settings that can change at run time.
-    fn setting(&self, name: &str) -> u64 {
+    pub fn setting(&self, name: &str) -> u64 {
         broker_number(&self.image.borrow(), &self.config, name)
     }
 
     pub fn is_short_of_space(&self) -> bool {
         self.store.is_short_of_space()
+    }
+
+    pub fn flush_times(&self) -> Timings {
+        self.store.flush_times()
     }
 
     /// Waits until the shard's image is at least of this version.

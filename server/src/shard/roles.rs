@@ -36,6 +36,7 @@ impl Shard {
         };
         let changed = image.topics.values().filter(|topic| !unchanged(topic));
         let deleted = before.topics.values().filter(|topic| !image.topics.contains_key(&topic.id));
+        changed.clone().for_each(|topic| self.note_changes(&before, &image, topic));
         changed.chain(deleted).flat_map(|topic| topic.numbered()).for_each(|(id, _)| self.reconcile(id));
         self.changed.notify();
     }
@@ -44,12 +45,25 @@ impl Shard {
     fn take_log(self: &Rc<Self>, id: PartitionId, log: Rc<Log>) {
         let image = self.image();
         let Some((topic, _)) = image.partition(id).filter(|(_, state)| self.owns(&image, state)) else {
-            tracing::info!("removing partition {} of the deleted topic {}", id.index, id.topic.0.simple());
-            return spawn(async move { log.delete().await }).detach();
+            let topic = image.topics.get(&id.topic).map_or(id.topic.0.simple().to_string(), |topic| topic.name.clone());
+            tracing::info!("removing {topic}-{}, which was deleted or has moved away", id.index);
+            return self.remove_log(log);
         };
         let partition = Rc::new(Partition::new(topic, log));
         self.partitions.borrow_mut().insert(id, partition.clone());
         replication::repair(self, partition);
+    }
+
+    /// The partition may come back meanwhile, and then gets a new log once this one is gone.
+    fn remove_log(self: &Rc<Self>, log: Rc<Log>) {
+        let (shard, id) = (self.clone(), log.partition());
+        self.removing.borrow_mut().insert(id);
+        let remove = async move {
+            log.delete().await;
+            shard.removing.borrow_mut().remove(&id);
+            shard.changed.notify();
+        };
+        spawn(remove).detach();
     }
 
     fn owns(&self, image: &Image, state: &ringwake_controller::Partition) -> bool {
@@ -71,11 +85,12 @@ impl Shard {
             (Some(partition), None) => {
                 self.set_role(&partition, Role::Idle);
                 self.partitions.borrow_mut().remove(&id);
-                spawn(async move { partition.log.delete().await }).detach();
+                self.remove_log(partition.log.clone());
             }
             (None, Some((topic, _))) if self.opening.borrow_mut().insert(id) => {
                 let (shard, name) = (self.clone(), topic.name.clone());
                 let open = async move {
+                    shard.changed.wait_until(|| !shard.removing.borrow().contains(&id)).await;
                     shard.take_log(id, shard.store.create(id, &name).await);
                     shard.opening.borrow_mut().remove(&id);
                     shard.reconcile(id);
@@ -116,7 +131,7 @@ impl Shard {
                     self.set_role(partition, Role::Leader(Leading::new(rules, coordination).into()));
                 }
                 self.lead(partition, |leading| {
-                    leading.reassign(partition, assignment);
+                    leading.reassign(assignment);
                     leading.rules.set_flushed(log.durable_end());
                 });
                 self.stir(partition);

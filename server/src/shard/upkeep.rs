@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use ringwake_controller::decide::awaited_leader;
 use ringwake_controller::protocol::ChangeIsrs;
 use ringwake_controller::settings::PRODUCER_EXPIRY;
 use ringwake_runtime::{Task, now, random, sleep, spawn, wall_clock_ms};
@@ -49,6 +50,12 @@ impl Shard {
     fn tick(&self, partition: &Partition, stood_still: bool, now: Instant) -> bool {
         let (image, end) = (self.image(), partition.log.end());
         let may_hand_over = now < self.lease.get() && self.phase.get() == Phase::Serving;
+        let successor = image.partition(partition.id).and_then(|(topic, state)| {
+            let preferred = Some(state.replicas[0]).filter(|node| *node != self.config.node);
+            awaited_leader(&image, topic, state)
+                .zip(Some(Duration::ZERO))
+                .or(preferred.zip(self.config.rebalance_after))
+        });
         let restless = self.lead(partition, |leading| {
             leading.is_restless = false;
             if stood_still {
@@ -68,8 +75,7 @@ impl Shard {
                 let refusal = Refusal::new(ErrorCode::RequestTimedOut, "the followers did not flush the batch in time");
                 leading.give_up_on_commit(|waiter| waiter.is_overdue(committed_at, now), &refusal);
             }
-            let drifting =
-                leading.drift_to_preferred(self.config.node, self.config.rebalance_after, may_hand_over, now);
+            let drifting = leading.drift_to(successor, may_hand_over, now);
             let assignment = leading.rules.assignment();
             let incomplete = assignment.isr.len() < assignment.replicas.len();
             let is_awaited = !leading.awaiting_commit.is_empty() || !leading.awaiting_flush.is_empty();

@@ -8,26 +8,29 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::future::join3;
+use futures_util::future::join4;
 use ringwake_bench::Acks;
 use ringwake_bench::checker::{Checker, Cleanup, Workload};
 use ringwake_runtime::sim::{Machine, WriteFault};
-use ringwake_runtime::{now, random, sim, sleep};
+use ringwake_runtime::{now, random, sim, sleep, timeout};
 use ringwake_wire::client::TopicSpec;
 
-use crate::cluster::{BOTH, PATIENCE, Sim, TOPIC, ms, owned};
+use crate::cluster::{BOTH, PATIENCE, Sim, TOPIC, eventually, ms, owned};
 use crate::events;
 use crate::events::Counts;
 use crate::members::{Protocol, SHORT_SESSIONS, Team, await_even_shares};
+use crate::moves::{is_at_rest, reassign};
 use crate::reads::{RACK_AWARE, RACKS};
 
 const CI_SEEDS: Range<u64> = 0..150;
 const FAULTY_TIME: Duration = Duration::from_secs(12);
 const SCRUB_INTERVAL_MS: u64 = 4000;
 const RETENTION_MS: u64 = 6000;
+const GROUPS_TOPIC: &str = "__consumer_offsets";
 const SHAPES: &[&[&str]] = &[
     &[BOTH, BOTH, BOTH],
     &[BOTH, BOTH, BOTH],
+    &[BOTH, BOTH, BOTH, "broker", "broker"],
     &[BOTH, BOTH, BOTH, "broker"],
     &["broker", "broker", "broker", "controller"],
     &[BOTH, "broker", "broker", "controller", "controller"],
@@ -93,7 +96,7 @@ impl Nemesis<'_> {
         Self::announce(name, id, hold);
         fault(random);
         if name == "clean stop" {
-            ringwake_runtime::timeout(hold + ms(500), sim.stop(id)).await;
+            timeout(hold + ms(500), sim.stop(id)).await;
         }
         sleep(hold).await;
         machine.resume();
@@ -166,6 +169,23 @@ impl Nemesis<'_> {
     }
 }
 
+/// Starts, redirects and cancels moves of the topic's partitions and of the groups', whatever becomes of each request.
+async fn move_replicas(sim: &Sim, partitions: i32) {
+    let (mut random, mut brokers) = (Rng::with_seed(random()), sim.brokers());
+    let keep_moving = async {
+        loop {
+            sleep(ms(random.u64(..1500))).await;
+            random.shuffle(&mut brokers);
+            let (topic, index) =
+                if random.u8(..4) == 0 { (GROUPS_TOPIC, 0) } else { (TOPIC, random.i32(0..partitions)) };
+            let target = (random.u8(..4) > 0).then_some(&brokers[..3]);
+            let _any_outcome =
+                timeout(ms(1000), reassign(*random.choice(&brokers).unwrap(), topic, index, target)).await;
+        }
+    };
+    timeout(FAULTY_TIME, keep_moving).await;
+}
+
 async fn run_cluster() {
     let mut random = Rng::with_seed(random());
     let (lag_time, scrub_interval) = (random.choice(["1500", "10000"]).unwrap(), SCRUB_INTERVAL_MS.to_string());
@@ -174,6 +194,7 @@ async fn run_cluster() {
         ("replica.lag.max.messages", "20"),
         ("log.scrub.interval.ms", &scrub_interval),
         ("leader.imbalance.check.interval.seconds", "1"),
+        ("leader.replication.throttled.rate", random.choice(["200000", "100000000"]).unwrap()),
     ];
     let cleaning = [
         ("log.retention.check.interval.ms", "700"),
@@ -224,7 +245,13 @@ async fn run_cluster() {
         sleep(FAULTY_TIME.mul_f64(random.f64())).await;
         members[0] = team.add(protocol, None);
     };
-    join3(nemesis.strike_repeatedly(), nemesis.strike_repeatedly(), replace_a_member).await;
+    join4(
+        nemesis.strike_repeatedly(),
+        nemesis.strike_repeatedly(),
+        replace_a_member,
+        move_replicas(&sim, spec.partitions),
+    )
+    .await;
     for node in &sim.nodes {
         node.machine.fail_next_write(None);
         node.machine.cut_power_after_disk_steps(None);
@@ -241,7 +268,12 @@ async fn run_cluster() {
             sleep(ms(SCRUB_INTERVAL_MS * 2)).await;
         }
         await_even_shares(&Vec::from_iter(&members), spec.partitions as usize).await;
+        for id in sim.brokers() {
+            eventually("every move has ended", async || is_at_rest(id).await).await;
+        }
         sim.await_whole_isrs(TOPIC).await;
+        // The old replicas' logs are being removed.
+        sleep(ms(500)).await;
         findings
     };
     let findings = ringwake_runtime::sync::race(converge, keep_running).await;
@@ -305,7 +337,8 @@ fn random_faults_lose_nothing() {
          simulation random_faults_lose_nothing -- --nocapture",
         failed[0]
     );
-    let replication = ["election", "controller_election", "truncation", "repair", "isr_shrink", "isr_expand"];
+    let replication =
+        ["election", "controller_election", "truncation", "repair", "isr_shrink", "isr_expand", "reassignment"];
     for event in
         replication.into_iter().chain(["retention", "compaction", "fresh_start", "member_expiry", "follower_reads"])
     {

@@ -109,7 +109,7 @@ pub struct Options {
     #[arg(long, value_name = "TIME", default_value = "1ms", value_parser = units::short_duration, help_heading = "Clients")]
     linger: Duration,
     /// none, gzip, snappy, lz4 or zstd
-    #[arg(long, value_name = "CODEC", default_value = "none", value_parser = parse_codec, help_heading = "Clients")]
+    #[arg(long, value_name = "CODEC", default_value = "none", value_parser = units::codec, help_heading = "Clients")]
     compression: Codec,
     /// The most messages that may be unacknowledged [default: 32 MiB of them]
     #[arg(long, value_name = "N", value_parser = units::within(units::count, 1..=10_000_000), help_heading = "Clients")]
@@ -158,10 +158,6 @@ fn parse_burst(text: &str) -> Result<(Duration, Duration), String> {
     (!length.is_zero() && length <= period)
         .then_some((length, period))
         .ok_or("a burst must last some of its period".into())
-}
-
-fn parse_codec(text: &str) -> Result<Codec, &'static str> {
-    serde_json::from_value(text.trim().to_lowercase().into()).map_err(|_| "expected none, gzip, snappy, lz4 or zstd")
 }
 
 fn parse_fault(harm: Harm, text: &str) -> Result<Fault, String> {

@@ -9,7 +9,7 @@ use ringwake_bench::load::Stage;
 use ringwake_bench::report::Setting;
 use ringwake_runtime::mesh::Switch;
 use ringwake_runtime::net::Address;
-use ringwake_wire::client::Cluster;
+use ringwake_wire::client::{Cluster, Owner};
 
 use super::host::{Machine, hardware};
 use crate::local_cluster::{LocalCluster, Ports};
@@ -89,7 +89,7 @@ impl Target {
             let brokers = cluster.brokers();
             // Not every broker or user can describe settings.
             let settings = cluster
-                .broker_settings(*brokers.first().context("the cluster lists no broker")?)
+                .settings(Owner::Broker(*brokers.first().context("the cluster lists no broker")?))
                 .await
                 .unwrap_or_default();
             let changed = settings.into_iter().filter(|(_, setting)| !setting.is_default);

@@ -1,9 +1,12 @@
 //! Real broker processes on io_uring, with real clients.
 
+mod admin;
+mod backup;
 mod bench;
 mod commands;
 mod faults;
 mod librdkafka;
+mod moves;
 mod running;
 mod zero_copy;
 

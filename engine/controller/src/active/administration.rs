@@ -3,15 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use openraft::Instant;
 use ringwake_wire::{Refusal, TopicId};
 
 use super::Active;
 use crate::protocol::{
-    AlterSettings, CreateTopics, Decided, DeleteTopics, ElectLeaders, GrowTopics, Quorum, QuorumVoter,
+    AlterSettings, CreateTopics, Decided, DeleteTopics, ElectLeaders, GrowTopics, Reassign, RemoveBroker,
 };
 use crate::raft::metrics;
-use crate::{Image, Record, Topic, VoterConfig, decide};
+use crate::{Image, Record, Topic, decide};
 
 impl Active {
     async fn decide_each<T>(
@@ -60,24 +59,15 @@ impl Active {
         deciding.await
     }
 
-    pub async fn describe_quorum(&self, config: &VoterConfig) -> Option<Quorum> {
-        self.holds_lease().await.then_some(())?;
-        let metrics = metrics(&self.raft);
-        let (leader, membership) = (metrics.current_leader?, &metrics.membership_config);
-        let (replication, heartbeats) =
-            (metrics.replication.unwrap_or_default(), metrics.heartbeat.unwrap_or_default());
-        let describe = |id| {
-            let silent_for = heartbeats.get(&id).copied().flatten().map(|heard_at| heard_at.elapsed());
-            Some(QuorumVoter {
-                address: config.address_of(id, membership.get_node(&id)?),
-                entries: replication.get(&id).copied().flatten().map(|log| log.index + 1),
-                silent_for: if id == leader { Some(Default::default()) } else { silent_for },
-                node: id.node,
-                directory: id.directory,
-            })
-        };
-        let committed_entries = metrics.last_applied.map_or(0, |log| log.index + 1);
-        let voters = membership.voter_ids().filter_map(describe).collect();
-        Some(Quorum { leader: leader.node, term: metrics.current_term, committed_entries, voters })
+    pub async fn reassign(&self, request: &Reassign) -> Option<Decided<()>> {
+        self.decide_each(false, |image| decide::reassign(image, request)).await
+    }
+
+    pub async fn remove_broker(&self, RemoveBroker(node): &RemoveBroker) -> Option<Decided<()>> {
+        let deciding = self.decide_each(false, |image| match decide::remove_broker(image, *node) {
+            Ok(records) => (records, vec![Ok(())]),
+            Err(refusal) => (vec![], vec![Err(refusal)]),
+        });
+        deciding.await
     }
 }

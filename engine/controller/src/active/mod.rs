@@ -2,6 +2,7 @@
 //! all earlier ones made.
 
 mod administration;
+mod quorum;
 mod report;
 
 use std::cell::RefCell;
@@ -11,8 +12,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use openraft::{ChangeMembers, ReadPolicy};
-use ringwake_runtime::net::Address;
+use openraft::ReadPolicy;
 use ringwake_runtime::sync::{Budget, Event};
 use ringwake_runtime::{now, random_u128, sleep, spawn, timeout};
 use ringwake_wire::{BrokerEpoch, NodeId, ProducerId};
@@ -20,8 +20,8 @@ use uuid::Uuid;
 
 use crate::client::{Probe, probe};
 use crate::decide::{self, Registration};
-use crate::protocol::{ChangeIsrs, Fitness, Heartbeat, JoinQuorum, Registered, Update};
-use crate::raft::{Applied, Proposal, Raft, VoterId, metrics};
+use crate::protocol::{ChangeIsrs, Fitness, Heartbeat, Registered, Update};
+use crate::raft::{Applied, Proposal, Raft};
 use crate::sessions::Sessions;
 use crate::{Defaults, Image, Record};
 use report::report;
@@ -37,6 +37,8 @@ pub struct Active {
     raft: Raft,
     applied: Rc<Applied>,
     turn: Rc<Budget>,
+    /// Held while the set of voters changes.
+    quorum_turn: Rc<Budget>,
     sessions: RefCell<Sessions>,
     session_timeout: Duration,
     sessions_changed: Event,
@@ -61,7 +63,16 @@ impl Active {
             sessions.silent_since((node, broker.epoch), heard_at.max(now() - session_timeout / 2));
         }
         let (turn, sessions, (sessions_changed, probing)) = (Budget::new(1), sessions.into(), Default::default());
-        let active = Self { raft, applied, turn, sessions, session_timeout, sessions_changed, probing };
+        let active = Self {
+            raft,
+            applied,
+            turn,
+            quorum_turn: Budget::new(1),
+            sessions,
+            session_timeout,
+            sessions_changed,
+            probing,
+        };
         let founding = |image: &Image| image.cluster.is_none().then(|| Record::Founded(Uuid::from_u128(random_u128())));
         active
             .decide(|image| (founding(image).into_iter().chain(decide::set_defaults(image, defaults)).collect(), ()))
@@ -99,12 +110,23 @@ impl Active {
             if now() > began + OWN_PAUSE || !self.holds_lease().await {
                 self.sessions.borrow_mut().excuse_all(now());
                 sleep(TICK).await;
-            } else if !due().is_empty()
-                && self.decide(|image| (decide::set_fenced(image, &due(), true), ())).await.is_none()
-            {
+            } else if !due().is_empty() && self.fence(due).await.is_none() {
                 sleep(TICK).await;
             }
         }
+    }
+
+    async fn fence(&self, due: impl Fn() -> Vec<NodeId>) -> Option<()> {
+        let deciding = self.decide(|image| {
+            let due = due();
+            for node in &due {
+                let has_ended = self.sessions.borrow().has_ended((*node, image.brokers[node].epoch));
+                let cause = if has_ended { "its process is gone" } else { "it sent no heartbeat for a whole session" };
+                tracing::warn!("fencing broker {node}: {cause}");
+            }
+            (decide::set_fenced(image, &due, true), ())
+        });
+        deciding.await
     }
 
     /// Finds out whether a broker's process is gone, without waiting for its session to time out.
@@ -190,6 +212,8 @@ impl Active {
             return Some(Update::Superseded);
         } else if image.version < beat.version.max(beat.epoch.0) {
             return None;
+        } else if registered(&image).is_none() {
+            return Some(Update::Removed);
         }
         self.heard_from(beat.node, beat.epoch);
         let fence = beat.fitness != Fitness::Fit;
@@ -215,31 +239,4 @@ impl Active {
         });
         deciding.await
     }
-
-    /// The newcomer learns the log first, and votes only once the quorum has put it in its old self's place.
-    pub async fn join_quorum(&self, JoinQuorum(id, info): &JoinQuorum) -> Option<Result<(), String>> {
-        let membership = metrics(&self.raft).membership_config;
-        let voters: BTreeSet<_> = membership.get_joint_config().last()?.clone();
-        if !voters.iter().any(|voter| voter.node == id.node) {
-            let nodes: Vec<_> = voters.iter().map(|voter| voter.node).collect();
-            return Some(Err(format!(
-                "the cluster was founded with the voters {nodes:?}, and node {} is none of them",
-                id.node
-            )));
-        } else if !is_there(&info.address, *id).await {
-            return None;
-        }
-        let joining = async {
-            self.raft.add_learner(*id, info.clone(), true).await.ok()?;
-            let voters = voters.into_iter().filter(|voter| voter.node != id.node).chain([*id]).collect();
-            self.raft.change_membership(ChangeMembers::ReplaceAllVoters(voters), false).await.ok()
-        };
-        timeout(COMMIT_TIMEOUT, joining).await??;
-        tracing::info!("voter {} has rejoined the quorum with a new disk", id.node);
-        Some(Ok(()))
-    }
-}
-
-async fn is_there(address: &Address, id: VoterId) -> bool {
-    matches!(probe(address).await, Probe::Answered(status) if status.voter.as_ref().is_some_and(|voter| voter.id == id))
 }

@@ -1,11 +1,11 @@
 //! What the log says of the controller's decisions.
 
-use crate::{Image, Record};
+use crate::{Image, Partition, Record};
 
 /// Logs a committed decision.
 pub fn report(before: &Image, records: &[Record]) {
     const LISTED_PARTITIONS: usize = 20;
-    let mut listed = 0;
+    let (mut listed, mut unlisted) = (0, 0);
     for record in records {
         match record {
             Record::Broker(node, broker) if broker.fenced => tracing::info!("broker {node} is fenced"),
@@ -18,24 +18,54 @@ pub fn report(before: &Image, records: &[Record]) {
                 tracing::info!("created topic {} with {} partitions", topic.name, topic.partitions.len())
             }
             Record::TopicDeleted(id) => tracing::info!("deleted topic {}", before.topics[id].name),
+            Record::BrokerRemoved(node) => tracing::info!("broker {node} is removed"),
             Record::Partition(id, after) => {
                 let (topic, was) = before.partition(*id).expect("decided on this image");
-                let (name, index, epoch, isr) = (&topic.name, id.index, after.epoch, &after.isr);
-                match after.leader {
-                    Some(leader) if after.last_unclean_epoch != was.last_unclean_epoch => tracing::warn!(
+                let name = format_args!("{}-{}", topic.name, id.index);
+                if let Some(leader) = after.leader.filter(|_| after.last_unclean_epoch != was.last_unclean_epoch) {
+                    tracing::warn!(
                         event = "unclean_election",
-                        "{name}-{index}: {leader} leads by unclean election, and committed records may be lost"
-                    ),
-                    _ if epoch == was.epoch || listed == LISTED_PARTITIONS => continue,
-                    Some(leader) => tracing::info!(
-                        event = "election",
-                        "{name}-{index}: {leader} leads in epoch {epoch}, ISR {isr:?}"
-                    ),
-                    None => tracing::warn!("{name}-{index}: offline until one of {:?} can lead", after.eligible.keys()),
+                        "{name}: {leader} leads by unclean election, and committed records may be lost"
+                    );
+                } else if listed < LISTED_PARTITIONS {
+                    listed += usize::from(report_partition(name, was, after, &records[0]));
+                } else {
+                    unlisted += 1;
                 }
-                listed = LISTED_PARTITIONS.min(listed + 1);
             }
             Record::Founded(_) | Record::Defaults(_) | Record::NextProducerId(_) => {}
         }
     }
+    if unlisted > 0 {
+        tracing::info!("the same decision changed {unlisted} more partitions");
+    }
+}
+
+/// Returns whether it logged anything. A decision's `first` record is the cause of the others.
+fn report_partition(name: std::fmt::Arguments<'_>, was: &Partition, after: &Partition, first: &Record) -> bool {
+    let (epoch, isr, has_moved) = (
+        after.epoch,
+        &after.isr,
+        after.reassignment.is_none() && (was.reassignment.is_some() || was.replicas != after.replicas),
+    );
+    let cause = match first {
+        Record::Broker(node, broker) if broker.fenced => format!("broker {node} was fenced"),
+        Record::Broker(node, _) => format!("broker {node} is back"),
+        Record::Partition(..) => "the last leader or an operator asked".into(),
+        _ => "a setting changed".into(),
+    };
+    match after.leader {
+        _ if has_moved => {
+            tracing::info!(event = "reassignment", "{name}: its move has ended on {:?}, ISR {isr:?}", after.replicas)
+        }
+        _ if after.target() != was.target() => {
+            tracing::info!("{name}: moving from {:?} to {:?}", was.replicas, after.target())
+        }
+        _ if epoch == was.epoch => return false,
+        Some(leader) => {
+            tracing::info!(event = "election", "{name}: {leader} leads in epoch {epoch}, ISR {isr:?}, since {cause}")
+        }
+        None => tracing::warn!("{name}: offline since {cause}, until one of {:?} can lead", after.eligible.keys()),
+    }
+    true
 }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use ringwake_wire::{BrokerEpoch, LogEnd, NodeId, PartitionId};
+use ringwake_wire::{BrokerEpoch, ErrorCode, LogEnd, NodeId, PartitionId, Refusal};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::election::settle_all;
+use crate::settings::{Resource, Settings};
 use crate::{Broker, Defaults, Image, Record, Standing};
 
 /// What a broker says of itself when it starts.
@@ -62,6 +63,20 @@ pub fn set_fenced(image: &Image, nodes: &[NodeId], fenced: bool) -> Vec<Record> 
     let records: Vec<_> =
         changing.map(|(node, broker)| Record::Broker(*node, Broker { fenced, ..broker.clone() })).collect();
     if records.is_empty() { records } else { with_consequences(image, records, |_, _| {}) }
+}
+
+/// Forgets a broker that has stopped and holds nothing. If it starts again, it joins as a new one.
+pub fn remove_broker(image: &Image, node: NodeId) -> Result<Vec<Record>, Refusal> {
+    let held = image.partitions().filter(|(_, _, partition)| partition.replicas.contains(&node)).count();
+    let refuse = |cause: String| Err(Refusal::new(ErrorCode::InvalidRequest, format!("broker {node} {cause}")));
+    match image.brokers.get(&node) {
+        None => Err(Refusal::new(ErrorCode::BrokerIdNotRegistered, format!("there is no broker {node}"))),
+        Some(_) if held > 0 => refuse(format!("still holds {held} replicas; drain it first")),
+        Some(broker) if !broker.fenced => refuse("is running; stop it first".into()),
+        Some(_) => {
+            Ok(vec![Record::BrokerRemoved(node), Record::Settings(Resource::Broker(Some(node)), Settings::new())])
+        }
+    }
 }
 
 pub fn set_defaults(image: &Image, defaults: Defaults) -> Vec<Record> {

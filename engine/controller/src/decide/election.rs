@@ -1,5 +1,6 @@
 //! Who is in sync, who stays eligible, and who leads.
 
+use super::reassignment::finish_reassignment;
 use ringwake_wire::{Epoch, ErrorCode, NodeId, PartitionId, Refusal};
 use serde::{Deserialize, Serialize};
 
@@ -16,9 +17,15 @@ pub fn settle_all(image: &Image, mut adjust: impl FnMut(PartitionId, &mut Partit
     changed.collect()
 }
 
-/// Takes fenced brokers, and those that do not `stay`, out of the ISR, and elects a leader if there is none.
+/// Takes fenced brokers, and those that do not `stay`, out of the ISR, elects a leader if there is none, and ends a
+/// reassignment that is ready.
 pub fn settle(image: &Image, topic: &Topic, partition: &mut Partition, stays: impl Fn(NodeId) -> bool) {
-    settle_with(image, topic, partition, stays, image.allows_unclean_election(topic));
+    let unclean_allowed = image.allows_unclean_election(topic);
+    settle_with(image, topic, partition, stays, unclean_allowed);
+    if finish_reassignment(image, topic, partition) {
+        // With another replication factor the ISR may have reached its minimum.
+        settle_with(image, topic, partition, |_| true, unclean_allowed);
+    }
 }
 
 fn settle_with(

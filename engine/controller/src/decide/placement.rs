@@ -36,16 +36,16 @@ impl Load {
 impl<'a> Placer<'a> {
     pub fn new(image: &'a Image) -> Self {
         let mut cluster = image.brokers.keys().map(|node| (*node, Load::default())).collect();
-        image.partitions().for_each(|(_, _, partition)| Load::count(&mut cluster, &partition.replicas));
+        image.partitions().for_each(|(_, _, partition)| Load::count(&mut cluster, partition.target()));
         Self { image, cluster, topic: BTreeMap::new() }
     }
 
     pub fn start_topic(&mut self, topic: &Topic) {
         self.topic = self.image.brokers.keys().map(|node| (*node, Load::default())).collect();
-        topic.partitions.iter().for_each(|partition| Load::count(&mut self.topic, &partition.replicas));
+        topic.partitions.iter().for_each(|partition| Load::count(&mut self.topic, partition.target()));
     }
 
-    /// Chooses a partition's replicas. A fenced broker is used only when there are too few others.
+    /// Chooses a partition's replicas. A fenced or cordoned broker is used only when there are too few others.
     pub fn choose(&self, count: usize) -> Vec<NodeId> {
         let (brokers, mut chosen) = (&self.image.brokers, Vec::<NodeId>::new());
         while chosen.len() < count {
@@ -55,7 +55,14 @@ impl<'a> Placer<'a> {
                     chosen.iter().filter(|other| broker.rack.is_some() && brokers[other].rack == broker.rack);
                 let weight = |load: &Load| if chosen.is_empty() { load.leads } else { load.leads + load.follows };
                 let (topic, cluster) = (&self.topic[node], &self.cluster[node]);
-                (broker.fenced, same_rack.count(), weight(topic), weight(cluster), topic.follows)
+                (
+                    self.image.is_cordoned(**node),
+                    broker.fenced,
+                    same_rack.count(),
+                    weight(topic),
+                    weight(cluster),
+                    topic.follows,
+                )
             });
             chosen.push(*best.expect("there are enough brokers").0);
         }
@@ -67,9 +74,10 @@ impl<'a> Placer<'a> {
 
     /// Counts a partition's replicas and gives their slots. Leaders and followers are numbered apart, so that both
     /// kinds of work are spread over a broker's shards.
-    pub fn assign(&mut self, replicas: &[NodeId]) -> Vec<u32> {
-        let slot = |(place, node)| if place == 0 { self.cluster[node].leads } else { self.cluster[node].follows };
-        let slots = replicas.iter().enumerate().map(slot).collect();
+    pub fn assign(&mut self, replicas: &[NodeId]) -> BTreeMap<NodeId, u32> {
+        let slot = |place, load: &Load| if place == 0 { load.leads } else { load.follows };
+        let slots =
+            replicas.iter().enumerate().map(|(place, node)| (*node, slot(place, &self.cluster[node]))).collect();
         Load::count(&mut self.cluster, replicas);
         Load::count(&mut self.topic, replicas);
         slots

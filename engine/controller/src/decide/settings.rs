@@ -6,7 +6,7 @@ use ringwake_wire::{ErrorCode, Refusal};
 use serde::{Deserialize, Serialize};
 
 use super::brokers::with_consequences;
-use crate::settings::{Kind, MIN_ISR, Resource, Settings, UNCLEAN_ELECTION, invalid, list_items};
+use crate::settings::{CORDONED, Kind, MIN_ISR, Resource, Settings, UNCLEAN_ELECTION, invalid, list_items};
 use crate::{Image, Record};
 
 /// Of brokers and groups together.
@@ -60,6 +60,7 @@ pub fn edited(resource: &Resource, mut settings: Settings, edits: &[(String, Edi
                     "all brokers must agree on it; set it for a topic or as the cluster's default",
                 ));
             }
+            (_, Resource::Broker(None)) if name == CORDONED => return Err(invalid(name, "set it for one broker")),
             (Some(setting), _) => (setting.kind, setting.default),
             (None, Resource::Broker(_)) => (Kind::List(&[]), ""),
             (None, _) => return Err(invalid(name, "there is no such setting")),

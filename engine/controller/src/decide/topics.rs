@@ -130,7 +130,7 @@ impl<'a> Creation<'a> {
 
     fn grow(&mut self, growth: &Growth) -> Result<Option<Record>, Refusal> {
         let topic = self.image.topic_named(&growth.name).ok_or(ErrorCode::UnknownTopicOrPartition)?;
-        let (has, factor) = (topic.partitions.len(), topic.partitions[0].replicas.len());
+        let (has, factor) = (topic.partitions.len(), topic.partitions[0].target().len());
         let partitions = (growth.count.max(0) as usize).saturating_sub(has);
         let layout = match &growth.assigned {
             _ if topic.last_growth == growth.token => return Ok(None),
@@ -166,6 +166,7 @@ impl<'a> Creation<'a> {
                 version: 0,
                 isr: replicas.clone(),
                 replicas,
+                reassignment: None,
                 eligible: BTreeMap::new(),
                 last_unclean_epoch: Epoch::NONE,
             };

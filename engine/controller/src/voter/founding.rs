@@ -1,4 +1,4 @@
-//! Becoming a voter: founding a cluster when every voter is empty, or else taking one's old self's place in it.
+//! Becoming a voter: founding a cluster when every voter is empty, taking one's old self's place in it, or being added.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -25,6 +25,7 @@ impl Voter {
             id: self.id,
             is_broker: self.config.is_broker,
             is_empty,
+            cluster: self.applied.image().cluster,
             term,
             voters: self.config.voters.clone(),
         }
@@ -38,8 +39,14 @@ impl Voter {
             let answered = self.ask_voters().await;
             let own = answered.iter().find(|(_, status)| status.id == self.id).map(|(info, _)| info.clone());
             if !answered.iter().all(|(_, status)| status.is_empty) {
-                if let Some(own) = own {
-                    controller.try_ask(&JoinQuorum(self.id, own), JOIN_TIMEOUT).await.transpose()?;
+                if let Some(own) = own
+                    && controller.try_ask(&JoinQuorum(self.id, own.clone()), JOIN_TIMEOUT).await == Some(None)
+                    && !std::mem::replace(&mut told, true)
+                {
+                    let (node, address) = (self.id.node, own.address);
+                    tracing::warn!(
+                        "node {node} is no voter of this cluster until `ringwake voter add {node} {address}`"
+                    );
                 }
             } else if answered.len() == voters.len() {
                 self.found(answered).await?;

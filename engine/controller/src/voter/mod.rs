@@ -83,6 +83,16 @@ impl Voter {
         race(stopped, member).await
     }
 
+    pub fn is_active(&self) -> bool {
+        self.active.borrow().is_some()
+    }
+
+    /// Whether it votes, and knows the quorum's leader.
+    pub fn is_in_quorum(&self) -> bool {
+        let metrics = metrics(&self.raft);
+        metrics.current_leader.is_some() && metrics.membership_config.voter_ids().any(|id| id == self.id)
+    }
+
     /// Waits until the cluster's id is known.
     pub async fn cluster(&self) -> Uuid {
         self.applied.changed.wait_for(|| self.applied.image().cluster).await

@@ -173,6 +173,10 @@ impl Batch {
         (self.attributes() & LOG_APPEND_TIME != 0).then(|| i64::from_be_bytes(self.field(MAX_TIMESTAMP)))
     }
 
+    pub fn is_transactional(&self) -> bool {
+        self.attributes() & (TRANSACTIONAL | CONTROL) != 0
+    }
+
     pub fn codec(&self) -> Option<Codec> {
         Codec::from_attributes(self.attributes())
     }

@@ -1,4 +1,4 @@
-//! Changed copies of batches: for a topic's timestamp type and codec, and for compaction.
+//! Changed copies of batches: for a topic's timestamp type and codec, for compaction, and for a restore.
 
 use std::ops::Range;
 
@@ -6,12 +6,13 @@ use bytes::BufMut;
 
 use super::build::set_body_checksum;
 use super::{
-    ATTRIBUTES, Batch, BatchBuilder, Entry, LAST_OFFSET_DELTA, LOG_APPEND_TIME, MAX_TIMESTAMP, RECORD_COUNT, RECORDS,
+    ATTRIBUTES, Batch, BatchBuilder, Entry, LAST_OFFSET_DELTA, LOG_APPEND_TIME, MAX_TIMESTAMP, PRODUCER_ID,
+    RECORD_COUNT, RECORDS,
 };
 use crate::compression::Codec;
 use crate::frame::Backing;
 use crate::records::Record;
-use crate::{Offset, Refusal};
+use crate::{ErrorCode, Offset, Refusal};
 
 const CODEC_BITS: i16 = 7;
 
@@ -38,6 +39,23 @@ impl Batch {
         let mut body = self.body.to_vec();
         (&mut body[ATTRIBUTES..]).put_i16(self.attributes() & !LOG_APPEND_TIME);
         Self::sealed(body, i64::from_be_bytes(self.field(MAX_TIMESTAMP)))
+    }
+
+    /// Checks a batch from another cluster down to its records, and takes its producer's id off, which may be
+    /// another's here.
+    pub fn restored(&self) -> Result<Self, Refusal> {
+        let (mut least_delta, mut count, mut in_order, mut max_timestamp) = (0, 0, true, -1);
+        self.for_each_record(|record, timestamp| {
+            in_order &= (least_delta..self.span().into()).contains(&record.offset_delta);
+            (least_delta, count, max_timestamp) =
+                (record.offset_delta.saturating_add(1), count + 1, timestamp.max(max_timestamp));
+        })?;
+        if !in_order || count != self.record_count() || self.is_transactional() {
+            return Err(Refusal::new(ErrorCode::InvalidRecord, "the batch is misnumbered, or part of a transaction"));
+        }
+        let mut body = self.body.to_vec();
+        body[PRODUCER_ID..RECORD_COUNT].fill(0xff);
+        Ok(Self::sealed(body, max_timestamp))
     }
 
     pub fn with_codec(&self, codec: Codec, level: Option<i32>) -> Result<Self, Refusal> {

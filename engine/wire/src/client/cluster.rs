@@ -149,11 +149,8 @@ impl Cluster {
         })
     }
 
-    pub(super) async fn ask_any<R: Request>(
-        &self,
-        limit: Duration,
-        build: impl Fn(i16) -> R,
-    ) -> io::Result<R::Response> {
+    /// Puts a request, built for the version in use, to whichever broker answers such questions.
+    pub async fn ask_any<R: Request>(&self, limit: Duration, build: impl Fn(i16) -> R) -> io::Result<R::Response> {
         let turn = self.asked.get();
         let known: Vec<_> = self.bootstrap.iter().chain(self.brokers.borrow().values()).cloned().collect();
         let answer = self.ask(known[turn % known.len()].clone(), limit, build).await;
@@ -161,6 +158,15 @@ impl Cluster {
             self.asked.set(turn + 1);
         }
         answer
+    }
+
+    pub async fn ask_broker<R: Request + Clone>(
+        &self,
+        broker: NodeId,
+        limit: Duration,
+        request: &R,
+    ) -> io::Result<R::Response> {
+        self.ask(self.address(broker)?, limit, |_| request.clone()).await
     }
 
     /// Repeats `attempt` while it fails in a way that may pass, for up to `limit`.

@@ -24,6 +24,18 @@ const BATCHED_SEARCH_FROM: i16 = 4;
 /// Offsets by topic and partition.
 pub type Offsets = BTreeMap<String, BTreeMap<i32, Offset>>;
 
+/// Each with the text that its consumer committed beside it.
+pub type AnnotatedOffsets = BTreeMap<String, BTreeMap<i32, (Offset, String)>>;
+
+fn map_offsets<A, B>(
+    offsets: &BTreeMap<String, BTreeMap<i32, A>>,
+    change: impl Fn(&A) -> B,
+) -> BTreeMap<String, BTreeMap<i32, B>> {
+    let of_topic =
+        |offsets: &BTreeMap<i32, A>| offsets.iter().map(|(index, offset)| (*index, change(offset))).collect();
+    offsets.iter().map(|(topic, offsets)| (topic.clone(), of_topic(offsets))).collect()
+}
+
 pub struct Group {
     cluster: Rc<Cluster>,
     pub id: GroupId,
@@ -86,9 +98,16 @@ impl Group {
 
     /// Commits as a client that is no member, which a group with members refuses.
     pub async fn commit(&self, offsets: &Offsets) -> Result<(), ClientError> {
+        self.commit_annotated(&map_offsets(offsets, |offset| (*offset, String::new()))).await
+    }
+
+    pub async fn commit_annotated(&self, offsets: &AnnotatedOffsets) -> Result<(), ClientError> {
         let topics = offsets.iter().map(|(topic, offsets)| {
-            let partitions = offsets.iter().map(|(index, offset)| {
-                OffsetCommitRequestPartition::default().with_partition_index(*index).with_committed_offset(offset.0)
+            let partitions = offsets.iter().map(|(index, (offset, metadata))| {
+                OffsetCommitRequestPartition::default()
+                    .with_partition_index(*index)
+                    .with_committed_offset(offset.0)
+                    .with_committed_metadata(Some(text(metadata)))
             });
             OffsetCommitRequestTopic::default().with_name(topic_name(topic)).with_partitions(partitions.collect())
         });
@@ -107,16 +126,20 @@ impl Group {
     }
 
     pub async fn offsets(&self) -> Result<Offsets, ClientError> {
+        Ok(map_offsets(&self.annotated_offsets().await?, |(offset, _)| *offset))
+    }
+
+    pub async fn annotated_offsets(&self) -> Result<AnnotatedOffsets, ClientError> {
         let answer = self.ask(&OffsetFetchRequest::default().with_group_id(self.id.clone()).with_topics(None)).await?;
         self.check(answer.error_code)?;
-        let mut offsets = Offsets::new();
+        let mut offsets = AnnotatedOffsets::new();
         for topic in answer.topics {
             for found in topic.partitions {
                 self.check(found.error_code)?;
-                offsets
-                    .entry(topic.name.to_string())
-                    .or_default()
-                    .insert(found.partition_index, Offset(found.committed_offset));
+                offsets.entry(topic.name.to_string()).or_default().insert(
+                    found.partition_index,
+                    (Offset(found.committed_offset), found.metadata.unwrap_or_default().to_string()),
+                );
             }
         }
         Ok(offsets)

@@ -8,9 +8,9 @@ mod settings;
 
 pub use cluster::{Cluster, PartitionInfo, TopicSpec};
 pub use connection::Connection;
-pub use group::{Group, Offsets};
+pub use group::{AnnotatedOffsets, Group, Offsets};
 pub use offsets::{EARLIEST, LATEST};
-pub use settings::{Setting, Settings};
+pub use settings::{Owner, Setting, Settings};
 
 use crate::Refusal;
 

@@ -5,3 +5,4 @@ mod describe_acls;
 mod describe_cluster;
 mod describe_log_dirs;
 mod describe_quorum;
+mod members;

@@ -31,6 +31,8 @@ const SPECIAL_TIMES: [(i64, i16); 6] = [
 ];
 const EPOCHS_FROM: i16 = 4;
 const OFFSET_NOT_AVAILABLE_FROM: i16 = 5;
+/// Asks any replica where its own log ends.
+const DEBUGGING_REPLICA: i32 = -2;
 const NO_TIMESTAMP: i64 = -1;
 
 impl Api for ListOffsetsRequest {
@@ -46,7 +48,7 @@ impl Api for ListOffsetsRequest {
                 return Err(ErrorCode::UnsupportedVersion.into());
             }
             let route = route(context, &image, find_topic(&image, name, None), partition.partition_index)?;
-            Ok((route, (Epoch(partition.current_leader_epoch), partition.timestamp)))
+            Ok((route, (Epoch(partition.current_leader_epoch), partition.timestamp, *self.replica_id)))
         };
         let (keys, items): (Vec<_>, _) =
             parse_each(named, |(name, partition)| (*name, partition.partition_index), parse).into_iter().unzip();
@@ -75,8 +77,12 @@ impl Api for ListOffsetsRequest {
 async fn look_up(
     shard: Rc<Shard>,
     id: PartitionId,
-    (epoch, timestamp): (Epoch, i64),
+    (epoch, timestamp, asker): (Epoch, i64, i32),
 ) -> Result<Option<(Offset, i64, Epoch)>, Refusal> {
+    if asker == DEBUGGING_REPLICA && timestamp == LATEST {
+        let end = shard.partition(id).ok_or(ErrorCode::NotLeaderOrFollower)?.log.log_end();
+        return Ok(Some((end.offset, NO_TIMESTAMP, end.epoch)));
+    }
     let partition = shard.leader_of(id, epoch).await?;
     let (latest, epoch) =
         partition.leading().map(|leading| (leading.rules.latest_offset(), leading.rules.epoch())).expect("it leads");

@@ -8,3 +8,4 @@ mod init_producer_id;
 mod list_offsets;
 mod offset_for_leader_epoch;
 pub mod produce;
+mod restore;

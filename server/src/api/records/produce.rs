@@ -15,7 +15,7 @@ use ringwake_wire::batch::Batch;
 use ringwake_wire::codec::{Envelope, encode_response, text};
 use ringwake_wire::compression::{Codec, MAX_DECOMPRESSED_BYTES};
 use ringwake_wire::frame::Backing;
-use ringwake_wire::{ErrorCode, Refusal};
+use ringwake_wire::{ErrorCode, Refusal, restore};
 
 use crate::api::routing::{Hints, find_topic, route, scatter};
 use crate::api::{Answer, Context, PendingAnswer};
@@ -33,14 +33,18 @@ const MAX_CULPRITS: usize = 1000;
 pub async fn dispatch(context: &Context, envelope: Envelope, backing: Backing) -> io::Result<PendingAnswer> {
     let ((mut request, _), version, id) =
         (envelope.decode::<ProduceRequest>()?, envelope.version, envelope.correlation_id);
+    if let Some(offsets) = restore::marked_offsets(&request) {
+        let outcome = super::restore::restore(context, &mut request, offsets).await?;
+        let parts =
+            encode_response(id, version, &respond(context, request, vec![outcome], Culprits::default(), version))?;
+        return Ok(std::future::ready(Ok(Answer { parts, memory: None })).boxed_local());
+    }
     let (image, mut items, mut culprits) = (context.shard.image(), vec![], Culprits::default());
     for data in &mut request.topic_data {
         let topic = find_topic(&image, &data.name, (version >= TOPIC_IDS_FROM).then_some(data.topic_id));
         for partition in &mut data.partition_data {
             let item = match request.acks {
-                -1..=1 if topic.is_ok_and(|topic| topic.name == groups::TOPIC) => {
-                    Err(Refusal::new(ErrorCode::InvalidTopicException, "clients may not write to an internal topic"))
-                }
+                -1..=1 if topic.is_ok_and(|topic| topic.name == groups::TOPIC) => Err(internal_topic()),
                 -1..=1 => route(context, &image, topic, partition.index),
                 _ => Err(ErrorCode::InvalidRequiredAcks.into()),
             };
@@ -73,6 +77,10 @@ pub async fn dispatch(context: &Context, envelope: Envelope, backing: Backing) -
         }
     });
     Ok(answer.boxed_local())
+}
+
+pub(super) fn internal_topic() -> Refusal {
+    Refusal::new(ErrorCode::InvalidTopicException, "clients may not write to an internal topic")
 }
 
 /// The records that had their batches refused, by the batch's place in the request.

@@ -77,7 +77,8 @@ fn layers(image: &Image, config: &Config, own: &Settings, setting: &Setting, rep
 }
 
 pub fn of_topic(context: &Context, topic: &Topic) -> impl Iterator<Item = Described> {
-    let (image, config, replicas) = (context.shard.image(), &context.shard.config, topic.partitions[0].replicas.len());
+    let (image, config, replicas) =
+        (context.shard.image(), &context.shard.config, topic.partitions[0].replication_factor());
     TOPIC_SETTINGS.iter().map(move |setting| {
         described(setting.name, setting.kind, layers(&image, config, &topic.settings, setting, replicas))
     })

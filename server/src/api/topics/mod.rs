@@ -5,5 +5,5 @@ pub mod create_topics;
 mod delete_topics;
 mod describe_topic_partitions;
 mod elect_leaders;
-mod list_partition_reassignments;
 mod metadata;
+mod reassignments;

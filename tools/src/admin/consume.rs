@@ -1,0 +1,170 @@
+//! `ringwake consume`.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Stdout, Write};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ringwake_bench::consumer::{Arrival, Consumer, Reading};
+use ringwake_runtime::{now, sleep};
+use ringwake_wire::Offset;
+use ringwake_wire::client::{Group, Offsets};
+use ringwake_wire::records::Record;
+use serde_json::{Value, json};
+
+use super::group::check_idle;
+use super::position::{self, Position};
+use super::session::Session;
+use crate::signals::stop_on_signal;
+
+const LOOK_INTERVAL: Duration = Duration::from_millis(10);
+const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
+const BUFFER_BYTES: usize = 256 << 10;
+
+#[derive(Clone, clap::Args)]
+pub struct Options {
+    topic: String,
+    #[arg(long, value_name = "POSITION", help = position::HELP, default_value = "earliest", value_parser = position::parse)]
+    from: Position,
+    /// Wait for more records, instead of stopping at the topic's present end
+    #[arg(short, long)]
+    follow: bool,
+    /// Stop after this many records
+    #[arg(short = 'n', long, value_name = "N", value_parser = crate::units::count)]
+    count: Option<u64>,
+    /// [default: all]
+    #[arg(short, long = "partition", value_name = "N,...", value_delimiter = ',')]
+    partitions: Vec<usize>,
+    /// Print each key and this before its value
+    #[arg(short, long, value_name = "TEXT")]
+    key_separator: Option<String>,
+    /// Go on from this group's offsets where it has any, and commit what is printed. It must have no members
+    #[arg(short, long)]
+    group: Option<String>,
+}
+
+struct Printer {
+    options: Options,
+    is_json: bool,
+    output: BufWriter<Stdout>,
+    ends: Vec<Offset>,
+    left: u64,
+    /// Each partition's offset after the last record printed.
+    printed_to: BTreeMap<i32, Offset>,
+    failure: Option<io::Error>,
+}
+
+/// Text if it is UTF-8, and otherwise `{"base64": …}`.
+fn json_bytes(bytes: Option<&[u8]>) -> Value {
+    bytes.map_or(Value::Null, |bytes| {
+        str::from_utf8(bytes).map_or_else(|_| json!({"base64": BASE64_STANDARD.encode(bytes)}), Value::from)
+    })
+}
+
+impl Printer {
+    fn take(&mut self, partition: usize, arrival: Arrival<'_>) {
+        match arrival {
+            Arrival::Record(offset, record, timestamp) => {
+                if self.left > 0 && self.failure.is_none() && (self.options.follow || offset < self.ends[partition]) {
+                    self.failure = self.print(partition, offset, &record, timestamp).err();
+                    self.printed_to.insert(partition as i32, offset + 1);
+                    self.left -= 1;
+                }
+            }
+            Arrival::Expired(start) => {
+                remark!("partition {partition}: the records below offset {start} were deleted before they were read")
+            }
+            Arrival::OutOfRange(_) => {}
+        }
+    }
+
+    fn print(&mut self, partition: usize, offset: Offset, record: &Record<'_>, timestamp: i64) -> io::Result<()> {
+        if self.is_json {
+            let headers = record
+                .headers()
+                .map(|(name, value)| json!({"name": json_bytes(Some(name)), "value": json_bytes(value)}));
+            let (key, value, headers) = (json_bytes(record.key), json_bytes(record.value), Vec::from_iter(headers));
+            let object = json!({"partition": partition, "offset": offset, "timestamp": timestamp, "key": key, "value": value, "headers": headers});
+            serde_json::to_writer(&mut self.output, &object)?;
+        } else {
+            if let Some(separator) = &self.options.key_separator {
+                self.output.write_all(record.key.unwrap_or_default())?;
+                self.output.write_all(separator.as_bytes())?;
+            }
+            self.output.write_all(record.value.unwrap_or_default())?;
+        }
+        self.output.write_all(b"\n")
+    }
+
+    /// Gives how far everything has now left this process.
+    fn flush(&mut self) -> io::Result<BTreeMap<i32, Offset>> {
+        self.failure.take().map_or_else(|| self.output.flush(), Err).map(|()| self.printed_to.clone())
+    }
+}
+
+pub async fn run(session: &Session, options: Options) -> anyhow::Result<()> {
+    let (topic, stop) = (&options.topic, stop_on_signal()?);
+    let count = session.partitions(topic).await?.len();
+    ensure!(options.partitions.iter().all(|index| *index < count), "the partitions of {topic} are 0 to {}", count - 1);
+    let (bounds, group) =
+        (session.bounds(topic).await?, options.group.as_ref().map(|id| Group::new(&session.cluster, id)));
+    let mut starts = session.resolve(topic, options.from, &bounds).await?;
+    if let Some(group) = &group {
+        check_idle(session, group).await?;
+        let committed = session.retry(async || group.offsets().await).await?.remove(topic).unwrap_or_default();
+        for ((index, start), (_, end)) in (0..).zip(&mut starts).zip(&bounds) {
+            *start = committed.get(&index).filter(|offset| offset.0 >= 0).map_or(*start, |offset| *offset.min(end));
+        }
+    }
+    let from = starts
+        .into_iter()
+        .enumerate()
+        .filter(|(index, _)| options.partitions.is_empty() || options.partitions.contains(index));
+    let printer = Rc::new(RefCell::new(Printer {
+        options: options.clone(),
+        is_json: session.output.json,
+        output: BufWriter::with_capacity(BUFFER_BYTES, io::stdout()),
+        ends: bounds.iter().map(|(_, end)| *end).collect(),
+        left: options.count.unwrap_or(u64::MAX),
+        printed_to: BTreeMap::new(),
+        failure: None,
+    }));
+    let printing = printer.clone();
+    let on_arrival = move |partition, arrival: Arrival<'_>| printing.borrow_mut().take(partition, arrival);
+    let consumer = Consumer::start(&session.cluster, topic, Reading { from: from.collect(), rack: None }, on_arrival);
+    let (mut committed, mut commit_at, mut moved) =
+        (BTreeMap::new(), now() + COMMIT_INTERVAL, (consumer.positions(), now()));
+    loop {
+        sleep(LOOK_INTERVAL).await;
+        let (positions, flushed) = (consumer.positions(), printer.borrow_mut().flush());
+        let printed_to = match flushed {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
+            flushed => flushed?,
+        };
+        let is_at_end = !options.follow && positions.iter().all(|(index, next)| *next >= bounds[*index].1);
+        let is_done = is_at_end || stop.is_set() || printer.borrow().left == 0;
+        if is_done {
+            printer.borrow_mut().left = 0;
+        }
+        if let Some(group) = group.as_ref().filter(|_| printed_to != committed && (is_done || now() > commit_at)) {
+            let offsets = Offsets::from([(topic.clone(), printed_to.clone())]);
+            session.retry(async || group.commit(&offsets).await).await?;
+            (committed, commit_at) = (printed_to, now() + COMMIT_INTERVAL);
+        }
+        if is_done {
+            return Ok(());
+        } else if let Some(fault) = consumer.fault() {
+            bail!(fault);
+        } else if positions != moved.0 {
+            moved = (positions, now());
+        }
+        ensure!(
+            options.follow || now() < moved.1 + session.patience,
+            "no record came for {:?}; `ringwake cluster status` may say why",
+            session.patience
+        );
+    }
+}

@@ -1,0 +1,133 @@
+//! The options that every command on a cluster has, and its connection.
+
+use std::io::{IsTerminal, Write};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use kafka_protocol::protocol::{Request, StrBytes};
+use ringwake_runtime::net::Address;
+use ringwake_wire::client::{ClientError, Cluster, PartitionInfo};
+use ringwake_wire::{ErrorCode, Refusal};
+
+use crate::exit::Exit;
+use crate::output::Output;
+use crate::units;
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
+/// A broker gives up on a request first, so that its reason is heard.
+pub const BROKER_TIMEOUT_MS: i32 = 12_000;
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Access {
+    /// Brokers of the cluster
+    #[arg(short, long, global = true, value_name = "HOST:PORT,...", value_delimiter = ',')]
+    #[arg(env = "RINGWAKE_BOOTSTRAP_SERVER", default_value = "127.0.0.1:9092")]
+    bootstrap_server: Vec<Address>,
+    /// How long to go on trying while the cluster cannot do something
+    #[arg(long, global = true, value_name = "TIME", default_value = "30s", value_parser = units::duration)]
+    timeout: Duration,
+    /// Do not ask before destroying data
+    #[arg(short, long, global = true)]
+    yes: bool,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+pub struct Session {
+    pub cluster: Rc<Cluster>,
+    pub output: Output,
+    pub patience: Duration,
+    access: Access,
+}
+
+impl Access {
+    pub async fn connect(self) -> anyhow::Result<Session> {
+        let session = Session::new(self);
+        session.reach().await.map(|()| session)
+    }
+}
+
+/// The two fields that most answers have for an outcome.
+pub fn check(code: i16, message: &Option<StrBytes>) -> Result<(), Refusal> {
+    Refusal::check(code, || message.as_deref().unwrap_or_default().into())
+}
+
+impl Session {
+    pub fn new(access: Access) -> Self {
+        Self {
+            cluster: Cluster::new(access.bootstrap_server.clone()),
+            output: access.output,
+            patience: access.timeout,
+            access,
+        }
+    }
+
+    pub async fn reach(&self) -> anyhow::Result<()> {
+        let listed: Vec<_> = self.access.bootstrap_server.iter().map(Address::to_string).collect();
+        let limit = self.patience.min(CONNECT_PATIENCE * listed.len() as u32);
+        let unreachable =
+            || Exit::Unreachable(format!("no broker answers at {} (see --bootstrap-server)", listed.join(",")));
+        Cluster::retry(limit, async || self.cluster.refresh(&[]).await).await.with_context(unreachable)
+    }
+
+    pub async fn retry<T>(&self, attempt: impl AsyncFn() -> Result<T, ClientError>) -> Result<T, ClientError> {
+        Cluster::retry(self.patience, attempt).await
+    }
+
+    /// Puts a request to any broker, and to another if that one cannot be reached.
+    pub async fn ask<R: Request + Clone>(&self, request: &R) -> Result<R::Response, ClientError> {
+        self.retry(async || Ok(self.cluster.ask_any(ANSWER_TIMEOUT, |_| request.clone()).await?)).await
+    }
+
+    /// Puts a request to a partition's leader, and follows the leader until `judge` accepts an answer.
+    pub async fn ask_leader<R: Request + Clone, T>(
+        &self,
+        topic: &str,
+        index: i32,
+        request: &R,
+        judge: impl Fn(R::Response) -> Result<T, ClientError>,
+    ) -> Result<T, ClientError> {
+        let attempt = async || {
+            let (leader, _) = self
+                .cluster
+                .leader(topic, index)
+                .ok_or(Refusal::new(ErrorCode::LeaderNotAvailable, "it has no leader"))?;
+            judge(self.cluster.ask_broker(leader, ANSWER_TIMEOUT, request).await?)
+        };
+        let retrying = self.retry(async || {
+            let outcome = attempt().await;
+            if outcome.as_ref().is_err_and(ClientError::is_retriable) {
+                self.cluster.ask_another();
+                let _next_try_will_tell = self.cluster.refresh(&[topic]).await;
+            }
+            outcome
+        });
+        retrying.await
+    }
+
+    /// A broker may hear of a new topic a moment after the one that created it.
+    pub async fn partitions(&self, topic: &str) -> anyhow::Result<Vec<PartitionInfo>> {
+        match Cluster::retry(CONNECT_PATIENCE / 4, async || self.cluster.describe(topic).await).await {
+            Err(ClientError::Refused(_)) => {
+                anyhow::bail!("there is no topic {topic:?}; `ringwake topic list` names those there are")
+            }
+            Err(_) => Ok(self.retry(async || self.cluster.describe(topic).await).await?),
+            Ok(partitions) => Ok(partitions),
+        }
+    }
+
+    pub fn confirm(&self, warning: impl std::fmt::Display) -> anyhow::Result<()> {
+        if self.access.yes {
+            return Ok(());
+        }
+        ensure!(std::io::stdin().is_terminal(), "{warning}; pass --yes to go ahead");
+        write!(std::io::stderr(), "Careful: {warning}. Go ahead? [y/N] ")?;
+        let mut answer = String::new();
+        std::io::stdin().read_line(&mut answer)?;
+        ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was changed");
+        Ok(())
+    }
+}

@@ -1,0 +1,249 @@
+//! Copying a live cluster.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, bail, ensure};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use indicatif::ProgressBar;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic};
+use kafka_protocol::messages::{BrokerId, FetchRequest, OffsetForLeaderEpochRequest};
+use ringwake_runtime::wall_clock_ms;
+use ringwake_wire::batch::Entry;
+use ringwake_wire::client::{AnnotatedOffsets, ClientError, Group, Owner};
+use ringwake_wire::codec::{malformed, topic_name};
+use ringwake_wire::{ErrorCode, Offset, Refusal};
+
+use super::directory::{Directory, Writer};
+use super::manifest::{Manifest, Partition, Topic};
+use super::{BackupOptions, CONCURRENT_PARTITIONS};
+use crate::admin::group;
+use crate::admin::overview::Overview;
+use crate::admin::session::Session;
+
+const FETCH_BYTES: i32 = 4 << 20;
+/// A file is dropped once retention has passed its last record, so none should be much larger.
+const FILE_BYTES: u64 = 256 << 20;
+
+/// One partition to copy.
+struct Source<'a> {
+    session: &'a Session,
+    topic: &'a str,
+    index: i32,
+    bounds: (Offset, Offset),
+    is_compacted: bool,
+    earlier: Option<&'a Partition>,
+}
+
+pub async fn take(
+    session: &Session,
+    directory: &Directory,
+    options: &BackupOptions,
+    bar: &ProgressBar,
+) -> anyhow::Result<Manifest> {
+    let (earlier, began_ms, overview) = (directory.manifest()?, wall_clock_ms(), session.overview().await?);
+    options.topics.iter().try_for_each(|name| overview.topic(name).map(drop))?;
+    let is_chosen = |name: &String| options.topics.is_empty() || options.topics.contains(name);
+    if let Some(earlier) = &earlier {
+        ensure!(
+            earlier.cluster_id == overview.cluster_id,
+            "that is a backup of another cluster, {}; name an empty directory",
+            earlier.cluster_id
+        );
+        let is_kept = |name: &String, topic: &Topic| {
+            is_chosen(name) && overview.topics.get(name).is_some_and(|found| found.id == topic.id)
+        };
+        let lost: Vec<_> = earlier
+            .topics
+            .iter()
+            .filter(|(name, topic)| !is_kept(name, topic))
+            .map(|(name, _)| name.as_str())
+            .collect();
+        if !lost.is_empty() {
+            session.confirm(format!(
+                "this drops the backup's copy of {}, since deleted or now left out",
+                lost.join(", ")
+            ))?;
+        }
+    }
+    directory.sweep(earlier.as_ref())?;
+    // Offsets come first, so that none points past the records.
+    let groups = group_offsets(session, &overview).await?;
+    let (mut topics, mut sources) = (BTreeMap::new(), vec![]);
+    for (name, found) in overview.topics.iter().filter(|(name, topic)| !topic.is_internal && is_chosen(name)) {
+        session.partitions(name).await?;
+        let (settings, bounds) = (
+            session.retry(async || session.cluster.settings(Owner::Topic(name)).await).await?,
+            session.bounds(name).await,
+        );
+        let is_compacted = settings.get("cleanup.policy").is_some_and(|policy| policy.value.contains("compact"));
+        // A tombstone that came and went between two backups would leave its key alive in the copy.
+        let tombstone_ms =
+            settings.get("delete.retention.ms").and_then(|setting| setting.value.parse::<i64>().ok()).unwrap_or(0);
+        let earlier = earlier
+            .as_ref()
+            .filter(|earlier| !options.full && (!is_compacted || began_ms - earlier.began_ms < tombstone_ms / 2));
+        let earlier = earlier.and_then(|earlier| earlier.topics.get(name)).filter(|topic| topic.id == found.id);
+        sources.extend((0..).zip(bounds.with_context(|| format!("cannot read {name}"))?).map(|(index, bounds)| {
+            Source {
+                session,
+                topic: name,
+                index,
+                bounds,
+                is_compacted,
+                earlier: earlier.and_then(|topic| topic.partitions.get(index as usize)),
+            }
+        }));
+        let settings = settings
+            .into_iter()
+            .filter(|(_, setting)| !setting.is_default)
+            .map(|(name, setting)| (name, setting.value))
+            .collect();
+        let replication_factor = found.partitions[0].settled_replicas().len() as i16;
+        topics.insert(name.clone(), Topic { id: found.id.clone(), replication_factor, settings, partitions: vec![] });
+    }
+    let copy = async |(place, source): (usize, &Source<'_>)| {
+        anyhow::Ok((
+            place,
+            source
+                .copy(directory, bar)
+                .await
+                .with_context(|| format!("cannot copy {}-{}", source.topic, source.index))?,
+        ))
+    };
+    let copies: BTreeMap<_, _> = stream::iter(sources.iter().enumerate())
+        .map(copy)
+        .buffer_unordered(CONCURRENT_PARTITIONS)
+        .try_collect()
+        .await?;
+    for (source, copy) in sources.iter().zip(copies.into_values()) {
+        topics.get_mut(source.topic).expect("it was listed").partitions.push(copy);
+    }
+    let after = session.overview().await?;
+    for (name, topic) in &topics {
+        ensure!(
+            after.topics.get(name).is_some_and(|found| found.id == topic.id),
+            "{name} was deleted meanwhile; run the backup again"
+        );
+    }
+    let mut manifest = Manifest { cluster_id: overview.cluster_id.clone(), began_ms, topics, groups };
+    manifest.keep_topics(&[])?;
+    directory.commit(&manifest).map(|()| manifest)
+}
+
+async fn group_offsets(session: &Session, overview: &Overview) -> anyhow::Result<BTreeMap<String, AnnotatedOffsets>> {
+    let leaders = |overview: &Overview| {
+        let internal = overview.topics.values().filter(|topic| topic.is_internal).flat_map(|topic| &topic.partitions);
+        Vec::from_iter(internal.map(|partition| partition.leader))
+    };
+    // A group whose coordinator is missing or moving is in no broker's list.
+    let mut before = leaders(overview);
+    let ids = loop {
+        ensure!(!before.contains(&None), "some groups have no coordinator; `ringwake cluster status` says why");
+        let ids = group::list(session).await?.into_keys();
+        if std::mem::replace(&mut before, leaders(&session.overview().await?)) == before {
+            break ids;
+        }
+    };
+    let mut groups = BTreeMap::new();
+    for id in ids {
+        let group = Group::new(&session.cluster, &id);
+        groups.insert(id, session.retry(async || group.annotated_offsets().await).await?);
+    }
+    Ok(groups)
+}
+
+impl Source<'_> {
+    async fn copy(&self, directory: &Directory, bar: &ProgressBar) -> anyhow::Result<Partition> {
+        let ((start, end), mut writer) = (self.bounds, None::<Writer>);
+        let mut copy = self.reusable(directory).await?.cloned().unwrap_or_default();
+        (copy.start, copy.end) = (start, copy.end.max(start));
+        // Compaction removes a value for a later one, so the copy must reach what was the end at its last read.
+        let mut goal = end;
+        while copy.end < goal {
+            let (mut entries, high_watermark) = match self.fetch(copy.end).await {
+                Err(ClientError::Refused(refusal)) if refusal.kind() == ErrorCode::OffsetOutOfRange => {
+                    let start = self
+                        .session
+                        .retry(async || self.session.cluster.earliest_offset(self.topic, self.index).await)
+                        .await?;
+                    ensure!(start > copy.end, "its log was cut back meanwhile; run the backup again");
+                    (copy.start, copy.end) = (start, start);
+                    continue;
+                }
+                fetched => fetched?,
+            };
+            let last = entries.last().expect("a fetch gives a batch");
+            (copy.end, copy.last_epoch, goal) =
+                (last.end(), Some(last.epoch), if self.is_compacted { high_watermark } else { goal });
+            if entries.iter().any(|entry| entry.batch.is_transactional()) {
+                bail!("it holds transactions, which cannot be restored");
+            }
+            entries.retain(|entry| entry.batch.record_count() > 0);
+            if !entries.is_empty() {
+                let mut open = writer.take().map_or_else(|| directory.create(), Ok)?;
+                bar.inc(open.append(&entries)?);
+                if open.written.bytes < FILE_BYTES { writer = Some(open) } else { copy.files.push(open.finish()?) }
+            }
+        }
+        copy.files.extend(writer.map(Writer::finish).transpose()?);
+        copy.files.retain(|file| file.end > copy.start);
+        Ok(copy)
+    }
+
+    /// The earlier copy, unless its files are gone or an unclean election has replaced its last records.
+    async fn reusable(&self, directory: &Directory) -> anyhow::Result<Option<&Partition>> {
+        let is_usable = |earlier: &&Partition| {
+            (self.bounds.0 + 1..=self.bounds.1).contains(&earlier.end)
+                && earlier.files.iter().all(|file| directory.holds(file))
+        };
+        let Some((earlier, epoch)) =
+            self.earlier.filter(is_usable).and_then(|earlier| Some((earlier, earlier.last_epoch?)))
+        else {
+            return Ok(None);
+        };
+        let partitions =
+            vec![OffsetForLeaderPartition::default().with_partition(self.index).with_leader_epoch(epoch.0)];
+        let topics =
+            vec![OffsetForLeaderTopic::default().with_topic(topic_name(self.topic)).with_partitions(partitions)];
+        let request = OffsetForLeaderEpochRequest::default().with_replica_id(BrokerId(-1)).with_topics(topics);
+        let asking = self.session.ask_leader(self.topic, self.index, &request, |answer| {
+            let found = answer
+                .topics
+                .into_iter()
+                .flat_map(|topic| topic.partitions)
+                .next()
+                .ok_or_else(|| malformed("the answer is empty"))?;
+            Refusal::check(found.error_code, || "looking up an epoch".into())?;
+            Ok(found.leader_epoch == epoch.0 && Offset(found.end_offset) >= earlier.end)
+        });
+        Ok(asking.await?.then_some(earlier))
+    }
+
+    /// At least one batch, and the high watermark.
+    async fn fetch(&self, offset: Offset) -> Result<(Vec<Entry>, Offset), ClientError> {
+        let wanted = FetchPartition::default()
+            .with_partition(self.index)
+            .with_fetch_offset(offset.0)
+            .with_partition_max_bytes(FETCH_BYTES);
+        let request = FetchRequest::default()
+            .with_topics(vec![FetchTopic::default().with_topic(topic_name(self.topic)).with_partitions(vec![wanted])]);
+        let fetching = self.session.ask_leader(self.topic, self.index, &request, |answer| {
+            let found = answer
+                .responses
+                .into_iter()
+                .flat_map(|topic| topic.partitions)
+                .next()
+                .ok_or_else(|| malformed("the answer is empty"))?;
+            Refusal::check(found.error_code, || format!("reading offset {offset}"))?;
+            match Entry::parse_fetched(found.records.unwrap_or_default())? {
+                // A new leader may not know yet how much is committed.
+                entries if entries.is_empty() => {
+                    Err(Refusal::new(ErrorCode::OffsetNotAvailable, format!("reading offset {offset}")).into())
+                }
+                entries => Ok((entries, Offset(found.high_watermark))),
+            }
+        });
+        fetching.await
+    }
+}
