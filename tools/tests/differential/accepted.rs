@@ -43,7 +43,7 @@ const ACCEPTED: &[(&str, &[&str])] = &[
     (
         "Where a default comes from",
         &[
-            "*.synonyms[*]: kafka=<absent> ringwake={name=* source=5 *",
+            "*.synonyms[*]: kafka=<absent> ringwake={name=* source=5}",
             "*configs[min.insync.replicas]*source: *",
             "*configs[min.insync.replicas].synonyms[2]: *",
             "describing_brokers/cluster defaults *configs[min.insync.replicas]: *",
@@ -68,6 +68,15 @@ const ACCEPTED: &[(&str, &[&str])] = &[
     (
         "Listed resources",
         &["listing_resources/* resource_type=8} ringwake=<absent>", "listing_resources/groups *[g]: *"],
+    ),
+    ("Throttles", &["describing_brokers/*.replication.throttled.rate]: kafka=<absent> *value=104857600 *"]),
+    (
+        "Changing voters",
+        &[
+            "changing_voters/* error_code: kafka=UnsupportedVersion ringwake=DuplicateVoter",
+            "changing_voters/add at * error_code: kafka=UnsupportedVersion ringwake=InvalidRequest",
+            "changing_voters/remove * error_code: kafka=UnsupportedVersion ringwake=VoterNotFound",
+        ],
     ),
     ("Voters", &["quorum/*.replica_directory_id: kafka=nil *"]),
 ];

@@ -47,6 +47,7 @@ areas! {
     fetch: Together,
     log_offsets: Together,
     produce: Together,
+    reassignments: Alone,
     settings: Together,
     topics: Together,
 }

@@ -60,7 +60,9 @@ pub fn edited(resource: &Resource, mut settings: Settings, edits: &[(String, Edi
                     "all brokers must agree on it; set it for a topic or as the cluster's default",
                 ));
             }
-            (_, Resource::Broker(None)) if name == CORDONED => return Err(invalid(name, "set it for one broker")),
+            (_, Resource::Broker(None)) if name == CORDONED => {
+                return Err(Refusal::new(ErrorCode::InvalidRequest, format!("{name}: set it for one broker")));
+            }
             (Some(setting), _) => (setting.kind, setting.default),
             (None, Resource::Broker(_)) => (Kind::List(&[]), ""),
             (None, _) => return Err(invalid(name, "there is no such setting")),

@@ -31,7 +31,7 @@ const SPECIAL_TIMES: [(i64, i16); 6] = [
 ];
 const EPOCHS_FROM: i16 = 4;
 const OFFSET_NOT_AVAILABLE_FROM: i16 = 5;
-/// Asks any replica where its own log ends.
+/// Asks any replica where its own log starts or ends.
 const DEBUGGING_REPLICA: i32 = -2;
 const NO_TIMESTAMP: i64 = -1;
 
@@ -79,9 +79,15 @@ async fn look_up(
     id: PartitionId,
     (epoch, timestamp, asker): (Epoch, i64, i32),
 ) -> Result<Option<(Offset, i64, Epoch)>, Refusal> {
-    if asker == DEBUGGING_REPLICA && timestamp == LATEST {
-        let end = shard.partition(id).ok_or(ErrorCode::NotLeaderOrFollower)?.log.log_end();
-        return Ok(Some((end.offset, NO_TIMESTAMP, end.epoch)));
+    if asker == DEBUGGING_REPLICA {
+        let replica = shard.partition(id).ok_or(ErrorCode::NotLeaderOrFollower)?;
+        let log = &replica.log;
+        if timestamp == LATEST {
+            let current = shard.image().partition(id).map_or(Epoch::NONE, |(_, state)| state.epoch);
+            return Ok(Some((log.end(), NO_TIMESTAMP, current)));
+        } else if timestamp == EARLIEST && replica.leading().is_none() {
+            return Ok(Some((log.start(), NO_TIMESTAMP, log.history().epochs.epoch_at(log.start()))));
+        }
     }
     let partition = shard.leader_of(id, epoch).await?;
     let (latest, epoch) =

@@ -7,7 +7,9 @@ use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult as Described, DescribeConfigsResult, DescribeConfigsSynonym,
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
-use ringwake_controller::settings::{GROUP_SETTINGS, Kind, MIN_ISR, Resource, Setting, Settings, TOPIC_SETTINGS};
+use ringwake_controller::settings::{
+    CORDONED, GROUP_SETTINGS, Kind, MIN_ISR, Resource, Setting, Settings, TOPIC_SETTINGS,
+};
 use ringwake_controller::{Image, Topic};
 use ringwake_wire::codec::text;
 use ringwake_wire::{ErrorCode, Refusal};
@@ -126,7 +128,13 @@ fn describe(context: &Context, resource: &Resource) -> Result<Vec<Described>, Re
                 (None, Some(known)) => described(name, known.kind, from_file(name)).with_read_only(true),
                 (None, None) => described(name, kind_of(name), broker_layers(&image, config, name)),
             };
-            names.chain(config.known.keys().copied()).collect::<BTreeSet<_>>().into_iter().map(describe).collect()
+            names
+                .chain(config.known.keys().copied())
+                .chain([CORDONED])
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .map(describe)
+                .collect()
         }
     })
 }

@@ -49,6 +49,9 @@ impl Api for AlterPartitionReassignmentsRequest {
                 .with_name(outcomes[0].0.0.clone())
                 .with_partitions(partitions.collect())
         });
+        let empty = self.topics.iter().filter(|topic| topic.partitions.is_empty());
+        let topics =
+            topics.chain(empty.map(|topic| ReassignableTopicResponse::default().with_name(topic.name.clone())));
         AlterPartitionReassignmentsResponse::default()
             .with_allow_replication_factor_change(may_change_factor)
             .with_error_message(None)

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use kafka_protocol::messages::add_raft_voter_request::Listener;
 use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
-use kafka_protocol::messages::list_partition_reassignments_request::ListPartitionReassignmentsTopics;
+use uuid::Uuid;
 
 use super::prelude::*;
 
@@ -17,7 +18,8 @@ pub fn all() -> Vec<Scenario> {
         scenario!(quorum, DescribeQuorum[..]),
         scenario!(log_directories, DescribeLogDirs[..]),
         scenario!(elections, ElectLeaders[..]),
-        scenario!(reassignments, ListPartitionReassignments[..]),
+        scenario!(removing_brokers, UnregisterBroker[..]),
+        scenario!(changing_voters, AddRaftVoter[..], RemoveRaftVoter[..]),
         scenario!(access_rules, DescribeAcls[..]),
     ]
 }
@@ -91,16 +93,17 @@ async fn brokers(probe: &Probe) -> Result<()> {
     Ok(())
 }
 
+fn describe_quorum(topic_name: &str, partition_index: i32) -> DescribeQuorumRequest {
+    let partitions = vec![message!(PartitionData { partition_index })];
+    DescribeQuorumRequest::default().with_topics(vec![message!(TopicData { topic_name, partitions })])
+}
+
 async fn quorum(probe: &Probe) -> Result<()> {
-    let describe = |topic_name: &str, partition_index: i32| {
-        let partitions = vec![message!(PartitionData { partition_index })];
-        DescribeQuorumRequest::default().with_topics(vec![message!(TopicData { topic_name, partitions })])
-    };
     for node in NODES {
-        probe.ask(&format!("at node {node}"), node, describe("__cluster_metadata", 0)).await;
+        probe.ask(&format!("at node {node}"), node, describe_quorum("__cluster_metadata", 0)).await;
     }
-    probe.ask("another partition", LEADER, describe("__cluster_metadata", 1)).await;
-    probe.ask("another topic", LEADER, describe(&probe.name("unknown"), 0)).await;
+    probe.ask("another partition", LEADER, describe_quorum("__cluster_metadata", 1)).await;
+    probe.ask("another topic", LEADER, describe_quorum(&probe.name("unknown"), 0)).await;
     probe.ask("no topics", LEADER, DescribeQuorumRequest::default()).await;
     Ok(())
 }
@@ -146,15 +149,35 @@ async fn elections(probe: &Probe) -> Result<()> {
     Ok(())
 }
 
-async fn reassignments(probe: &Probe) -> Result<()> {
-    let topic = Topic::create(probe, "t", 1, &[]).await?;
-    let list = |name: &str| {
-        let topics = vec![message!(ListPartitionReassignmentsTopics { name, partition_indexes: vec![0, 9] })];
-        ListPartitionReassignmentsRequest::default().with_topics(Some(topics))
+/// Kafka would remove a running broker, which the other scenarios need.
+async fn removing_brokers(probe: &Probe) -> Result<()> {
+    for (label, broker_id) in [("unknown broker", 9), ("negative id", -1)] {
+        probe.ask(label, LEADER, message!(UnregisterBrokerRequest { broker_id })).await;
+    }
+    Ok(())
+}
+
+/// Only changes that are refused, for the same reason.
+async fn changing_voters(probe: &Probe) -> Result<()> {
+    let cluster = probe.call(LEADER, &metadata(&[])).await?.cluster_id.unwrap_or_default().to_string();
+    let voters = probe.call(LEADER, &describe_quorum("__cluster_metadata", 0)).await?.nodes;
+    let first = voters.iter().filter(|voter| voter.node_id.0 == LEADER).flat_map(|voter| &voter.listeners);
+    let listeners: Vec<_> =
+        first.map(|it| message!(Listener { name: "CONTROLLER", host: it.host.clone(), port: it.port })).collect();
+    let voter_directory_id = Uuid::from_u128(7 << 64);
+    let add = |cluster_id: &str, voter_id: i32| {
+        let listeners = listeners.clone();
+        message!(AddRaftVoterRequest { cluster_id, voter_id, voter_directory_id, listeners, timeout_ms: TIMEOUT_MS })
     };
-    probe.ask("all topics", LEADER, ListPartitionReassignmentsRequest::default()).await;
-    probe.ask("one topic", BYSTANDER, list(&topic.name)).await;
-    probe.ask("unknown topic", LEADER, list(&probe.name("unknown"))).await;
+    let remove =
+        |cluster_id: &str, voter_id: i32| message!(RemoveRaftVoterRequest { cluster_id, voter_id, voter_directory_id });
+    probe.ask("add to another cluster", LEADER, add("another", 9)).await;
+    probe.ask("add without a listener", LEADER, add(&cluster, 9).with_listeners(vec![])).await;
+    probe.ask("add a voter again", LEADER, add(&cluster, LEADER)).await;
+    probe.ask("add at another voter's address", LEADER, add(&cluster, 9)).await;
+    probe.ask("remove from another cluster", LEADER, remove("another", 9)).await;
+    probe.ask("remove an unknown voter", LEADER, remove(&cluster, 9)).await;
+    probe.ask("remove with the wrong directory", LEADER, remove(&cluster, FOLLOWER)).await;
     Ok(())
 }
 

@@ -52,6 +52,13 @@ async fn listing_offsets(probe: &Probe) -> Result<()> {
     probe.ask("no partitions", LEADER, list_offsets(&topic, &[])).await;
     // Some clients leave the replica id at zero.
     probe.ask("replica id zero", LEADER, latest.clone().with_replica_id(0.into())).await;
+    // This one asks any replica about its own log.
+    for (name, node) in [("leader", LEADER), ("follower", FOLLOWER), ("bystander", BYSTANDER)] {
+        for (label, time) in [("latest", LATEST), ("earliest", EARLIEST)] {
+            let request = list_offsets(&topic, &[(0, time), (1, time)]).with_replica_id((-2).into());
+            probe.ask(&format!("debugging, {label} at the {name}"), node, request).await;
+        }
+    }
     if version >= 2 {
         probe.ask("read committed", LEADER, latest.clone().with_isolation_level(1)).await;
     }

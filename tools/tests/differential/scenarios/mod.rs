@@ -9,6 +9,7 @@ pub mod fetch;
 pub mod log_offsets;
 mod members;
 pub mod produce;
+pub mod reassignments;
 pub mod settings;
 pub mod topics;
 

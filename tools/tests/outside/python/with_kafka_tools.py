@@ -22,6 +22,7 @@ CLASSES = {
     "leader-election": "LeaderElectionCommand",
     "log-dirs": "LogDirsCommand",
     "metadata-quorum": "MetadataQuorumCommand",
+    "reassign-partitions": "reassign.ReassignPartitionsCommand",
     "topics": "TopicCommand",
 }
 
@@ -133,6 +134,36 @@ def groups(name: str) -> None:
     expect(False, name in tool("consumer-groups --list"))
 
 
+def reassignment(name: str) -> None:
+    tool(f"topics --create --topic {name} --replica-assignment 1:2")
+    # Far more than either broker sends before its throttle takes hold.
+    tool(f"console-producer --topic {name}", "\n".join(["x" * 100_000] * 300))
+    plan = json.dumps({"version": 1, "partitions": [{"topic": name, "partition": 0, "replicas": [1, 3]}]})
+
+    def reassign(action: str) -> list[str]:
+        return tool(f"reassign-partitions --reassignment-json-file /dev/stdin {action}", plan)
+
+    def moves() -> list[str]:
+        return [line for line in tool("reassign-partitions --list") if line.startswith(name)]
+
+    def throttles() -> list[str]:
+        return sorted(s for s in settings("--entity-type brokers --entity-name 3") if "throttled.rate" in s)
+
+    started = f"Successfully started partition reassignment for {name}-0"
+    expect(started, reassign("--execute --throttle 1000")[-1])
+    eventually([f"{name}-0: replicas: 1,3,2. adding: 3. removing: 2."], moves)
+    eventually([f"{side}.replication.throttled.rate=1000" for side in ("follower", "leader")], throttles)
+    expect(True, f"Reassignment of partition {name}-0 is still in progress." in reassign("--verify"))
+    expect(True, f"Successfully cancelled partition reassignment for: {name}-0" in reassign("--cancel"))
+    eventually([], moves)
+    eventually([], throttles)
+    expect(True, "replica set is 1,2 rather than 1,3" in " ".join(reassign("--verify")))
+
+    expect(started, reassign("--execute --throttle 100000000")[-1])
+    eventually(True, lambda: f"Reassignment of partition {name}-0 is completed." in reassign("--verify"))
+    eventually([], throttles)
+
+
 def quorum(_: str) -> None:
     status = dict(line.split(": ", 1) for line in tool("metadata-quorum describe --status"))
     expect([1, 2, 3], sorted(voter["id"] for voter in json.loads(status["CurrentVoters"])))
@@ -142,4 +173,5 @@ def quorum(_: str) -> None:
 
 
 if __name__ == "__main__":
-    run("kafka-tools", {workflow.__name__: workflow for workflow in (groups, configs, topics, records, quorum)})
+    workflows = (reassignment, groups, configs, topics, records, quorum)
+    run("kafka-tools", {workflow.__name__: workflow for workflow in workflows})
