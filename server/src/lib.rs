@@ -14,5 +14,6 @@ mod replication;
 mod shard;
 
 pub use config::Config;
+pub use listeners::fix_for as fix_for_listening;
 pub use metrics::{Metrics, ShardMetrics};
 pub use node::{NodeError, run};

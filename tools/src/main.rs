@@ -2,7 +2,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use ringwake::{admin, bench, dev, exit, serve};
+use ringwake::{admin, bench, dev, doctor, exit, log, serve};
 use ringwake_runtime::memory;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -30,6 +30,10 @@ enum Command {
     Bench(bench::Command),
     #[command(flatten)]
     Admin(admin::Command),
+    /// Read or check the data directory of a stopped broker, without changing it
+    Log(log::Options),
+    /// Check that this machine can run a broker, and name each fix. Exits with 3 if it cannot
+    Doctor(doctor::Options),
     /// Print a script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -43,6 +47,8 @@ fn main() -> ExitCode {
         Command::Serve(options) => serve::run(&options),
         Command::Bench(command) => bench::run(command),
         Command::Admin(command) => admin::run(command),
+        Command::Log(options) => log::run(options),
+        Command::Doctor(options) => doctor::run(&options),
         Command::Completions { shell } => {
             let mut script = vec![];
             clap_complete::generate(shell, &mut Cli::command(), "ringwake", &mut script);

@@ -1,8 +1,13 @@
 //! One answer in two forms: tables for people, and JSON for scripts. A field's name is its column's.
 
+use std::io::{self, BufWriter, Stdout, Write};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
 use comfy_table::{Table, presets};
 use indicatif::BinaryBytes;
-use serde_json::Value;
+use ringwake_wire::Offset;
+use ringwake_wire::records::Record;
+use serde_json::{Value, json};
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Output {
@@ -28,11 +33,57 @@ impl Output {
     }
 }
 
+/// Rows without number, printed a table at a time, or in JSON an object to a line.
+pub struct Rows {
+    output: Output,
+    writer: BufWriter<Stdout>,
+    held: Vec<Value>,
+    held_bytes: usize,
+}
+
+impl Rows {
+    pub fn new(output: Output) -> Self {
+        Self { output, writer: BufWriter::new(io::stdout()), held: vec![], held_bytes: 0 }
+    }
+
+    pub fn push(&mut self, row: Value) -> io::Result<()> {
+        const TABLE_BYTES: usize = 128 << 10;
+        let text = row.to_string();
+        if self.output.json {
+            return writeln!(self.writer, "{text}");
+        }
+        self.held.push(row);
+        self.held_bytes += text.len();
+        if self.held_bytes >= TABLE_BYTES { self.flush() } else { Ok(()) }
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.held_bytes) > 0 {
+            writeln!(self.writer, "{}", table(&std::mem::take(&mut self.held)))?;
+        }
+        self.writer.flush()
+    }
+}
+
 /// Names and settings are anyone's text, and must not steer the terminal.
 pub fn printable(text: &str) -> String {
     text.chars()
         .map(|letter| if letter.is_control() { letter.escape_default().to_string() } else { letter.into() })
         .collect()
+}
+
+/// Text if it is UTF-8, and otherwise `{"base64": …}`.
+fn json_bytes(bytes: Option<&[u8]>) -> Value {
+    bytes.map_or(Value::Null, |bytes| {
+        str::from_utf8(bytes).map_or_else(|_| json!({"base64": BASE64_STANDARD.encode(bytes)}), Value::from)
+    })
+}
+
+pub fn record_json(partition: usize, offset: Offset, record: &Record<'_>, timestamp: i64) -> Value {
+    let headers =
+        record.headers().map(|(name, value)| json!({"name": json_bytes(Some(name)), "value": json_bytes(value)}));
+    let (key, value, headers) = (json_bytes(record.key), json_bytes(record.value), Vec::from_iter(headers));
+    json!({"partition": partition, "offset": offset, "timestamp": timestamp, "key": key, "value": value, "headers": headers})
 }
 
 fn title(name: &str) -> String {
@@ -79,6 +130,7 @@ fn sections(answer: &Value) -> String {
 
 #[test]
 fn text_stays_text_and_sizes_are_rounded() {
-    let answer = serde_json::json!({"group": "a\n\u{1b}[2J", "none": [], "rows": [{"log_bytes": 2048, "isr": [1, 2], "lag": null}]});
+    let answer =
+        json!({"group": "a\n\u{1b}[2J", "none": [], "rows": [{"log_bytes": 2048, "isr": [1, 2], "lag": null}]});
     assert_eq!(sections(&answer), "group: a\\n\\u{1b}[2J\n\nLOG       ISR  LAG\n2.00 KiB  1,2  -");
 }

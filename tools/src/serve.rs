@@ -55,7 +55,7 @@ pub fn raise_open_file_limit() -> usize {
     getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
-fn host() -> anyhow::Result<Host> {
+pub fn host() -> anyhow::Result<Host> {
     let max_open_files = raise_open_file_limit();
     // A container's CPU quota may allow fewer cores than its affinity does.
     let (cores, usable_cores) = (ringwake_runtime::allowed_cores()?, std::thread::available_parallelism()?.get());

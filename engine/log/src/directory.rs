@@ -15,10 +15,12 @@ use crate::{AtPath, Result, StorageError, note};
 const FORMAT_VERSION: u32 = 1;
 const LOCK: &str = "lock";
 const IDENTITY: &str = "identity";
+pub(crate) const PARTITIONS: &str = "partitions";
+pub(crate) const JOURNALS: &str = "journals";
 const CLEAN_STOP: &str = "clean-stop";
 const RESERVE: &str = "reserve";
 /// Long enough for a process that was just killed to be gone.
-const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+pub(crate) const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Identity {
@@ -32,6 +34,19 @@ pub struct Identity {
     /// The directory has had a log for each of the node's partitions in this version of the metadata. One that is
     /// missing was thus lost, and a controller with an older version has lost its own log.
     pub holds_all_up_to: u64,
+}
+
+impl Identity {
+    pub(crate) async fn read(root: &Path) -> Result<Option<Self>> {
+        let path = root.join(IDENTITY);
+        match note::read::<u32>(&path).await? {
+            Some(FORMAT_VERSION) => note::read(&path).await,
+            Some(other) => {
+                Err(StorageError::new(root, format!("has format version {other}, which needs a newer Ringwake")))
+            }
+            None => Ok(None),
+        }
+    }
 }
 
 /// What the broker held when it stopped with everything flushed.
@@ -63,29 +78,21 @@ impl DataDirectory {
     pub async fn open(root: &Path, node: NodeId) -> Result<Self> {
         let refuse = |cause: String| Err(StorageError::new(root, cause));
         fs::create_directory(root).await.at(root)?;
-        let names = fs::list(root).await.at(root)?;
-        let harmless = |name: &str| [LOCK, "lost+found", "identity.tmp"].contains(&name) || name.starts_with('.');
-        if let Some(name) = names.iter().find(|name| !harmless(name)).filter(|_| !names.contains(&IDENTITY.into())) {
-            return refuse(format!(
-                "holds {name:?} and is not a Ringwake data directory; set log.dirs to an empty one"
-            ));
-        }
-        let lock = File::open(&root.join(LOCK), OpenMode::Create).await.at(root)?;
+        Self::check_names(root, &fs::list(root).await.at(root)?)?;
+        let lock = File::open(&Self::lock_path(root), OpenMode::Create).await.at(root)?;
         if !wait_for_lock(&lock, LOCK_PATIENCE).await.at(root)? {
             return refuse(
                 "is locked by another Ringwake process; stop that one, or set log.dirs to another directory".into(),
             );
         }
         fs::sync_directory(root).await.at(root)?;
-        let path = root.join(IDENTITY);
-        let identity = match note::read::<u32>(&path).await? {
-            Some(FORMAT_VERSION) => note::read(&path).await?.expect("the directory is locked"),
-            Some(other) => return refuse(format!("has format version {other}, which needs a newer Ringwake")),
+        let identity = match Identity::read(root).await? {
+            Some(identity) => identity,
             None => {
                 let directory = Uuid::from_u128(random_u128());
                 let identity =
                     Identity { format_version: FORMAT_VERSION, node, directory, cluster: None, holds_all_up_to: 0 };
-                note::write(&path, &identity).await?;
+                note::write(&root.join(IDENTITY), &identity).await?;
                 identity
             }
         };
@@ -94,6 +101,24 @@ impl DataDirectory {
             return refuse(format!("belongs to node {owner}, not {node}; correct node.id or log.dirs"));
         }
         Ok(Self { root: root.to_owned(), identity: identity.into(), _lock: lock })
+    }
+
+    /// Refuses a directory that holds something else than a node's data.
+    pub fn check_names(root: &Path, names: &[String]) -> Result<()> {
+        let harmless = |name: &str| [LOCK, "lost+found", "identity.tmp"].contains(&name) || name.starts_with('.');
+        match names.iter().find(|name| !harmless(name)).filter(|_| !names.contains(&IDENTITY.into())) {
+            Some(name) => {
+                let cause =
+                    format!("holds {name:?} and is not a Ringwake data directory; set log.dirs to an empty one");
+                Err(StorageError::new(root, cause))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The file that a running node keeps locked.
+    pub fn lock_path(root: &Path) -> PathBuf {
+        root.join(LOCK)
     }
 
     pub fn identity(&self) -> Identity {
@@ -130,7 +155,7 @@ impl DataDirectory {
     }
 
     pub fn partitions(&self) -> PathBuf {
-        self.root.join("partitions")
+        self.root.join(PARTITIONS)
     }
 
     pub fn controller(&self) -> PathBuf {
@@ -138,7 +163,7 @@ impl DataDirectory {
     }
 
     pub(crate) fn journals(&self) -> PathBuf {
-        self.root.join("journals")
+        self.root.join(JOURNALS)
     }
 
     /// The last clean stop's note. It names that run of the broker, so the controller can tell a stale one.

@@ -22,6 +22,12 @@ pub fn size(entry: &Entry) -> usize {
     HEADER_BYTES + entry.batch.body().len()
 }
 
+/// What the frame with this intact header takes in its file, padding included.
+pub fn extent(header: &[u8]) -> usize {
+    let mut lengths = &header[CHECKED_FROM..];
+    HEADER_BYTES + lengths.get_u32_le() as usize + lengths.get_u32_le() as usize
+}
+
 pub fn is_large(entry: &Entry) -> bool {
     entry.batch.body().len() >= IN_PLACE_FROM
 }

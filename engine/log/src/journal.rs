@@ -1,6 +1,7 @@
 //! A shard's journal: one pre-written file, used as a ring, that makes small appends to any number of partitions
 //! durable with one flush. Each commit round writes whole blocks: a header that lists its marks, then their frames.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -40,6 +41,14 @@ pub struct Mark {
 /// A mark with the entries that the round holds for its partition.
 pub type Record = (Mark, Vec<Entry>);
 
+/// A record as it was read back.
+pub struct Found {
+    pub mark: Mark,
+    pub entries: Vec<Entry>,
+    /// Whether every frame that the round lists for it is intact.
+    pub is_whole: bool,
+}
+
 /// A journal that is ready for use. Its id is in its name and in every round, and is new at each start, so that
 /// nothing from an earlier use is taken for a round.
 #[derive(Clone, Debug)]
@@ -50,8 +59,8 @@ pub struct JournalFile {
 }
 
 impl JournalFile {
-    pub(crate) async fn open(&self) -> Result<File> {
-        let file = File::open(&self.path, OpenMode::Existing).await.at(&self.path)?;
+    pub(crate) async fn open(&self, mode: OpenMode) -> Result<File> {
+        let file = File::open(&self.path, mode).await.at(&self.path)?;
         // A killed process keeps this lock until its last write has landed.
         match wait_for_lock(&file, LOCK_PATIENCE).await.at(&self.path)? {
             true => Ok(file),
@@ -87,7 +96,7 @@ impl JournalFile {
         (self.id ^ (position / BLOCK as u64)) as u32
     }
 
-    fn decode(&self, bytes: Bytes) -> Option<(Position, Vec<Record>)> {
+    fn decode(&self, bytes: Bytes) -> Option<(Position, Vec<Found>)> {
         let mut rest = bytes.clone();
         let (id, position) = (rest.try_get_u64_le().ok()?, rest.try_get_u64_le().ok()?);
         let (length, checksum) = (rest.try_get_u32_le().ok()? as usize, rest.try_get_u32_le().ok()?);
@@ -97,26 +106,32 @@ impl JournalFile {
         }
         let with_entries = |(mark, length): (Mark, usize)| {
             let frames = frame::scan(&rest.split_to(length.min(rest.len())), self.salt(position)).frames;
-            (mark, frames.into_iter().map(|(_, entry)| entry).collect())
+            let entries: Vec<_> = frames.into_iter().map(|(_, entry)| entry).collect();
+            Found { mark, is_whole: entries.iter().map(frame::size).sum::<usize>() == length, entries }
         };
         Some((position, postcard::from_bytes::<Vec<_>>(&listing).ok()?.into_iter().map(with_entries).collect()))
     }
 }
 
-/// The journals that an earlier run left, and every intact round in them, oldest first within each journal.
-pub(crate) async fn read_all(directory: &Path) -> Result<(Vec<JournalFile>, Vec<Record>)> {
-    let (mut journals, mut records) = (vec![], vec![]);
+/// Each partition's records, oldest first within each journal.
+pub(crate) type Journalled = BTreeMap<PartitionId, Vec<Found>>;
+
+/// The journals that an earlier run left, and what their intact rounds hold.
+pub(crate) async fn read_all(directory: &Path, mode: OpenMode) -> Result<(Vec<JournalFile>, Journalled)> {
+    let (mut journals, mut records) = (vec![], Journalled::new());
     for name in fs::list(directory).await.at(directory)? {
         let path = directory.join(&name);
         let id = name.split_once('.').filter(|(_, extension)| *extension == EXTENSION);
         let Some(id) = id.and_then(|(id, _)| u64::from_str_radix(id, 16).ok()) else { continue };
         let mut journal = JournalFile { path, id, size: 0 };
-        let bytes = journal.open().await?.read_all().await.at(&journal.path)?;
+        let bytes = journal.open(mode).await?.read_all().await.at(&journal.path)?;
         journal.size = bytes.len() as u64;
         let mut rounds: Vec<_> =
             (0..bytes.len()).step_by(BLOCK).filter_map(|at| journal.decode(bytes.slice(at..))).collect();
         rounds.sort_by_key(|(position, _)| *position);
-        records.extend(rounds.into_iter().flat_map(|(_, round)| round));
+        for found in rounds.into_iter().flat_map(|(_, round)| round) {
+            records.entry(found.mark.partition).or_default().push(found);
+        }
         journals.push(journal);
     }
     Ok((journals, records))

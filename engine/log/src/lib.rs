@@ -19,6 +19,7 @@ mod retention;
 mod search;
 mod segment;
 mod store;
+mod survey;
 mod writer;
 
 use std::io;
@@ -35,6 +36,7 @@ pub use reader::ReadError;
 pub use recovery::{Recovered, recover};
 pub use retention::Retention;
 pub use store::{Notice, Store};
+pub use survey::{Piece, Survey, SurveyedLog};
 
 /// A disk operation that failed, or a file that cannot be used.
 #[derive(Debug, thiserror::Error)]

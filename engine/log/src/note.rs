@@ -54,7 +54,7 @@ pub fn decode<T: DeserializeOwned>(path: &Path, payload: &[u8]) -> Result<T> {
 
 /// The whole file, or `None` if there is none.
 pub async fn read_file(path: &Path) -> Result<Option<Bytes>> {
-    match File::open(path, OpenMode::Existing).await {
+    match File::open(path, OpenMode::ReadOnly).await {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         file => file.at(path)?.read_all().await.at(path).map(Some),
     }

@@ -319,7 +319,7 @@ impl Log {
     }
 }
 
-fn classify(error: &io::Error, offsets: Range<Offset>) -> ReadError {
+pub(crate) fn classify(error: &io::Error, offsets: Range<Offset>) -> ReadError {
     if error.kind() == ErrorKind::NotFound || error.raw_os_error() == UNREADABLE_SECTOR {
         ReadError::Damaged(offsets)
     } else {

@@ -3,7 +3,6 @@
 //! The journals' marks say how far each log was durable. What is missing below that point is damage: it is noted for
 //! repair and everything after it stays. Above it, the log ends at the first gap, which is a torn write.
 
-use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
@@ -11,13 +10,13 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use ringwake_runtime::buffer::BLOCK;
 use ringwake_runtime::fs::{self, File, OpenMode};
 use ringwake_runtime::{random, wall_clock_ms};
+use ringwake_wire::Offset;
 use ringwake_wire::batch::Entry;
-use ringwake_wire::{Offset, PartitionId};
 use uuid::Uuid;
 
 use crate::checkpoint::{self, Checkpoint, Generation, StoredLog};
 use crate::directory::DataDirectory;
-use crate::journal::{self, JournalFile, Record};
+use crate::journal::{self, Found, JournalFile, Journalled};
 use crate::reshape::DELETED_EXTENSION;
 use crate::retention::{MARKER_PREFIX, parse_marker};
 use crate::segment::{Index, LOG_EXTENSION, Segment, SegmentName};
@@ -32,17 +31,13 @@ pub struct Recovered {
     pub journals: Vec<JournalFile>,
 }
 
-type Journalled = BTreeMap<PartitionId, Vec<Record>>;
-
 pub async fn recover(directory: &DataDirectory, shards: usize, journal_bytes: u64) -> Result<Recovered> {
     let (journals, partitions) = (directory.journals(), directory.partitions());
     for path in [&journals, &partitions] {
         fs::create_directory(path).await.at(path)?;
         fs::sync_directory(path).await.at(path)?;
     }
-    let (spent, records) = journal::read_all(&journals).await?;
-    let mut journalled = Journalled::new();
-    records.into_iter().for_each(|record| journalled.entry(record.0.partition).or_default().push(record));
+    let (spent, journalled) = journal::read_all(&journals, OpenMode::Existing).await?;
     let logs: Vec<_> = stream::iter(fs::list(&partitions).await.at(&partitions)?)
         .map(|name| recover_log(partitions.join(name), &journalled))
         .buffer_unordered(CONCURRENT_LOGS)
@@ -61,33 +56,19 @@ async fn recover_log(directory: PathBuf, journalled: &Journalled) -> Result<Opti
         tracing::warn!("{} is not a partition, and is left alone", directory.display());
         return Ok(None);
     }
-    let (files, path) = (fs::list(&directory).await.at(&directory)?, checkpoint::path(&directory));
-    let checkpoint = match note::read::<Checkpoint>(&path).await {
-        Ok(Some(checkpoint)) => checkpoint,
-        // Its creation was cut short.
-        Ok(None) if !files.iter().any(|name| name.ends_with(LOG_EXTENSION)) => {
-            return fs::remove_tree(&directory).await.at(&directory).map(|()| None);
-        }
-        Err(error) if error.cause.kind() != ErrorKind::InvalidData => return Err(error),
-        _ => return set_aside(&directory).await.map(|()| None),
+    let files = fs::list(&directory).await.at(&directory)?;
+    let checkpoint = match read_checkpoint(&directory, &files).await? {
+        Basis::Checkpoint(checkpoint) => *checkpoint,
+        Basis::Unfinished => return fs::remove_tree(&directory).await.at(&directory).map(|()| None),
+        Basis::Lost => return set_aside(&directory).await.map(|()| None),
     };
     // What an earlier process renamed here may be visible and not yet durable.
     fs::sync_directory(&directory).await.at(&directory)?;
-    let records = journalled.get(&checkpoint.partition).into_iter().flatten();
-    let records: Vec<_> = records.filter(|(mark, _)| mark.generation == checkpoint.generation).collect();
-    let durable_end = records.iter().map(|(mark, _)| mark.durable_end).max().unwrap_or_default();
-    let mut replay = Replay { directory: &directory, checkpoint, durable_end, changed: false };
-    let mut names: Vec<_> = files.iter().filter_map(|name| SegmentName::parse(name)).collect();
-    names.sort_by_key(|name| name.serial);
-    names.dedup();
-    files.iter().filter_map(|name| parse_marker(name)).for_each(|marker| replay.note_expired(marker));
-    replay.note_missing(|name| files.binary_search(&name.log_file()).is_ok());
-    replay.scan_tails(&names).await?;
-    replay.apply_journal(&records).await?;
-    let Replay { checkpoint, changed, .. } = replay;
+    let Replay { checkpoint, changed, .. } = Replay::run(&directory, &files, checkpoint, journalled, None).await?;
     if changed {
-        note::write(&path, &checkpoint).await?;
+        note::write(&checkpoint::path(&directory), &checkpoint).await?;
     }
+    let names = segment_names(&files);
     for name in names.iter().filter(|name| checkpoint.segments.iter().all(|segment| segment.name != **name)) {
         name.remove(&directory).await?;
     }
@@ -100,8 +81,32 @@ async fn recover_log(directory: PathBuf, journalled: &Journalled) -> Result<Opti
     Ok(Some(StoredLog { directory, checkpoint }))
 }
 
+/// What a partition's directory gives recovery to start from.
+pub(crate) enum Basis {
+    Checkpoint(Box<Checkpoint>),
+    /// Its creation was cut short.
+    Unfinished,
+    Lost,
+}
+
+pub(crate) async fn read_checkpoint(directory: &Path, files: &[String]) -> Result<Basis> {
+    match note::read(&checkpoint::path(directory)).await {
+        Ok(Some(checkpoint)) => Ok(Basis::Checkpoint(checkpoint)),
+        Ok(None) if !files.iter().any(|name| name.ends_with(LOG_EXTENSION)) => Ok(Basis::Unfinished),
+        Err(error) if error.cause.kind() != ErrorKind::InvalidData => Err(error),
+        _ => Ok(Basis::Lost),
+    }
+}
+
+fn segment_names(files: &[String]) -> Vec<SegmentName> {
+    let mut names: Vec<_> = files.iter().filter_map(|name| SegmentName::parse(name)).collect();
+    names.sort_by_key(|name| name.serial);
+    names.dedup();
+    names
+}
+
 /// Whether the path ends in a topic id, as a partition's directory does.
-fn names_a_log(path: &Path) -> bool {
+pub(crate) fn names_a_log(path: &Path) -> bool {
     path.extension().is_some_and(|id| Uuid::try_parse_ascii(id.as_encoded_bytes()).is_ok())
 }
 
@@ -113,14 +118,44 @@ async fn set_aside(directory: &Path) -> Result<()> {
     fs::sync_directory(directory.parent().expect("it was listed in one")).await.at(directory)
 }
 
-struct Replay<'a> {
-    directory: &'a Path,
-    checkpoint: Checkpoint,
-    durable_end: Offset,
-    changed: bool,
+/// What a replay notes instead of writing.
+#[derive(Default)]
+pub(crate) struct DryRun {
+    /// The entries that only a journal holds.
+    pub journalled: Vec<Entry>,
+    /// Each segment that was written to past its checkpoint, with where its last frame that counts starts, if that
+    /// lies past the checkpoint too.
+    pub tails: Vec<(Segment, Option<u64>)>,
+    pub has_torn_round: bool,
 }
 
-impl Replay<'_> {
+pub(crate) struct Replay<'a> {
+    directory: &'a Path,
+    pub checkpoint: Checkpoint,
+    durable_end: Offset,
+    changed: bool,
+    pub dry_run: Option<DryRun>,
+}
+
+impl<'a> Replay<'a> {
+    pub async fn run(
+        directory: &'a Path,
+        files: &[String],
+        checkpoint: Checkpoint,
+        journalled: &Journalled,
+        dry_run: Option<DryRun>,
+    ) -> Result<Self> {
+        let records = journalled.get(&checkpoint.partition).into_iter().flatten();
+        let records: Vec<_> = records.filter(|found| found.mark.generation == checkpoint.generation).collect();
+        let durable_end = records.iter().map(|found| found.mark.durable_end).max().unwrap_or_default();
+        let mut replay = Self { directory, checkpoint, durable_end, changed: false, dry_run };
+        files.iter().filter_map(|name| parse_marker(name)).for_each(|marker| replay.note_expired(marker));
+        replay.note_missing(|name| files.binary_search(&name.log_file()).is_ok());
+        replay.scan_tails(&segment_names(files)).await?;
+        replay.apply_journal(&records).await?;
+        Ok(replay)
+    }
+
     /// Extends the log with `entry`, unless that would pass over a torn write.
     fn extend(&mut self, entry: &Entry) -> bool {
         let end = self.checkpoint.segments.end;
@@ -186,7 +221,12 @@ impl Replay<'_> {
     /// A segment with anything past its checkpoint is sealed, so that what a torn write left is never written over.
     async fn scan_tail(&mut self, mut segment: Segment, mut index: Index) -> Result<()> {
         let (name, path) = (segment.name, segment.name.log_path(self.directory));
-        let file = File::open(&path, OpenMode::Create).await.at(&path)?;
+        let file = match File::open(&path, self.dry_run.as_ref().map_or(OpenMode::Create, |_| OpenMode::ReadOnly)).await
+        {
+            // Only its index is left.
+            Err(error) if error.kind() == ErrorKind::NotFound && self.dry_run.is_some() => return Ok(()),
+            file => file.at(&path)?,
+        };
         let length = file.length().at(&path)?;
         if length < segment.size {
             let intact_end = index.last_where(&segment, |point| point.position <= length).offset;
@@ -195,15 +235,22 @@ impl Replay<'_> {
             self.checkpoint.segments.active = Some((segment, index));
             return Ok(());
         }
-        file.sync().await.at(&path)?;
+        if self.dry_run.is_none() {
+            file.sync().await.at(&path)?;
+        }
+        let mut last_frame = None;
         let scan = name.scan(&file, segment.size, |position, entry| {
             if self.extend(&entry) {
                 segment.record(&mut index, position, &entry);
+                last_frame = Some(position);
                 // One more block allows for the frame's padding.
                 segment.size = (position + (frame::size(&entry) + BLOCK) as u64).next_multiple_of(BLOCK as u64);
             }
         });
         scan.await.at(&path)?;
+        if let Some(dry_run) = &mut self.dry_run {
+            dry_run.tails.push((segment.clone(), last_frame));
+        }
         self.changed = true;
         self.checkpoint.segments.active = Some((segment, index)).filter(|(segment, _)| !segment.offsets.is_empty());
         self.seal_active().await
@@ -211,16 +258,18 @@ impl Replay<'_> {
 
     async fn seal_active(&mut self) -> Result<()> {
         if let Some((segment, index)) = self.checkpoint.segments.active.take() {
-            segment.seal(self.directory, &index).await?;
+            if self.dry_run.is_none() {
+                segment.seal(self.directory, &index).await?;
+            }
             self.checkpoint.segments.sealed.push(segment);
         }
         Ok(())
     }
 
     /// Writes the journal's entries that the segments lack, each consecutive run as a segment of its own.
-    async fn apply_journal(&mut self, records: &[&Record]) -> Result<()> {
+    async fn apply_journal(&mut self, records: &[&Found]) -> Result<()> {
         let mut lacking = vec![];
-        for entry in records.iter().flat_map(|(_, entries)| entries) {
+        for entry in records.iter().flat_map(|found| &found.entries) {
             if self.checkpoint.segments.damaged.iter().any(|range| range.contains(&entry.offset)) {
                 self.checkpoint.segments.mend(&(entry.offset..entry.end()));
                 self.checkpoint.segments.compaction.rewind(entry.offset);
@@ -231,6 +280,14 @@ impl Replay<'_> {
             lacking.push(entry.clone());
         }
         self.skip_to(self.durable_end);
+        if let Some(dry_run) = &mut self.dry_run {
+            let end = self.checkpoint.segments.end;
+            let is_torn = |found: &&Found| {
+                !found.is_whole && end <= found.entries.last().map_or(found.mark.durable_end, Entry::end)
+            };
+            dry_run.has_torn_round = records.last().is_some_and(is_torn);
+            dry_run.journalled = std::mem::take(&mut lacking);
+        }
         for run in lacking.chunk_by(|entry, next| entry.end() == next.offset) {
             let name = self.checkpoint.segments.next_name(run[0].offset);
             self.checkpoint.segments.sealed.push(Segment::write_whole(name, self.directory, run).await?);
@@ -240,7 +297,7 @@ impl Replay<'_> {
             self.seal_active().await?;
         }
         let Checkpoint { history, segments, high_watermark, .. } = &mut self.checkpoint;
-        for (mark, _) in records {
+        for Found { mark, .. } in records {
             mark.epochs.iter().for_each(|start| history.epochs.record(*start));
             self.changed |= mark.high_watermark.min(segments.end) > *high_watermark;
             *high_watermark = mark.high_watermark.min(segments.end).max(*high_watermark);

@@ -7,7 +7,7 @@ use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
 use ringwake_runtime::buffer::Counter;
-use ringwake_runtime::fs;
+use ringwake_runtime::fs::{self, OpenMode};
 use ringwake_runtime::sync::{Budget, Event, OnDrop, Queue};
 use ringwake_runtime::{Timings, now, random, sleep, spawn, timeout};
 use ringwake_wire::batch::Entry;
@@ -31,7 +31,7 @@ const RELIEVED_AT_ONCE: usize = 32;
 /// A bound on a mark's size apart from its epochs.
 const MARK_BYTES: usize = 80;
 /// Leaves room for the topic id and the partition within a file name's 255 bytes.
-const MAX_NAME_IN_PATH: usize = 170;
+pub(crate) const MAX_NAME_IN_PATH: usize = 170;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct StoreLimits {
@@ -252,7 +252,7 @@ impl Store {
     async fn run_rounds(self: Rc<Self>, journal: JournalFile) {
         // Logs and their store refer to each other.
         let _let_go = OnDrop(|| drop((self.listed.take(), self.pins.take(), self.active.take())));
-        let file = self.persist(async || journal.open().await).await;
+        let file = self.persist(async || journal.open(OpenMode::Existing).await).await;
         loop {
             self.work.wait_until(|| !self.listed.borrow().is_empty()).await;
             timeout(MARK_DELAY, self.work.wait_until(|| self.round_is_urgent.take() && self.has_small_runs())).await;

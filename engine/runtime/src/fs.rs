@@ -15,11 +15,19 @@ pub const MAX_WRITE_PARTS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OpenMode {
+    /// Needs no right to write, and its lock is shared with other such readers.
+    ReadOnly,
     Existing,
     /// Creates the file if it is missing, and keeps its content if not.
     Create,
     /// Creates the file or empties it.
     Replace,
+}
+
+impl OpenMode {
+    pub(crate) fn creates(self) -> bool {
+        matches!(self, Self::Create | Self::Replace)
+    }
 }
 
 pub struct File(Box<dyn platform::File>);

@@ -7,17 +7,16 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use ringwake_bench::consumer::{Arrival, Consumer, Reading};
 use ringwake_runtime::{now, sleep};
 use ringwake_wire::Offset;
 use ringwake_wire::client::{Group, Offsets};
 use ringwake_wire::records::Record;
-use serde_json::{Value, json};
 
 use super::group::check_idle;
 use super::position::{self, Position};
 use super::session::Session;
+use crate::output::record_json;
 use crate::signals::stop_on_signal;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
@@ -57,13 +56,6 @@ struct Printer {
     failure: Option<io::Error>,
 }
 
-/// Text if it is UTF-8, and otherwise `{"base64": …}`.
-fn json_bytes(bytes: Option<&[u8]>) -> Value {
-    bytes.map_or(Value::Null, |bytes| {
-        str::from_utf8(bytes).map_or_else(|_| json!({"base64": BASE64_STANDARD.encode(bytes)}), Value::from)
-    })
-}
-
 impl Printer {
     fn take(&mut self, partition: usize, arrival: Arrival<'_>) {
         match arrival {
@@ -83,12 +75,7 @@ impl Printer {
 
     fn print(&mut self, partition: usize, offset: Offset, record: &Record<'_>, timestamp: i64) -> io::Result<()> {
         if self.is_json {
-            let headers = record
-                .headers()
-                .map(|(name, value)| json!({"name": json_bytes(Some(name)), "value": json_bytes(value)}));
-            let (key, value, headers) = (json_bytes(record.key), json_bytes(record.value), Vec::from_iter(headers));
-            let object = json!({"partition": partition, "offset": offset, "timestamp": timestamp, "key": key, "value": value, "headers": headers});
-            serde_json::to_writer(&mut self.output, &object)?;
+            serde_json::to_writer(&mut self.output, &record_json(partition, offset, record, timestamp))?;
         } else {
             if let Some(separator) = &self.options.key_separator {
                 self.output.write_all(record.key.unwrap_or_default())?;

@@ -77,6 +77,11 @@ impl<'a> Operator<'a> {
         Self { directory, servers: cluster.bootstrap_servers() }
     }
 
+    /// For the commands that need no cluster.
+    pub fn offline(directory: &'a Path) -> Self {
+        Self { directory, servers: String::new() }
+    }
+
     pub fn start(&self, arguments: &str) -> Running {
         Running::start(self.directory, &format!("{arguments} --bootstrap-server {}", self.servers))
     }

@@ -122,7 +122,7 @@ impl DiskImage {
 
     pub(super) fn open(&mut self, path: &Path, mode: OpenMode) -> io::Result<Inode> {
         let inode = match self.find(path) {
-            Err(_) if mode != OpenMode::Existing => self.create(path, Node::File(Contents::default()))?,
+            Err(_) if mode.creates() => self.create(path, Node::File(Contents::default()))?,
             found => found?,
         };
         if mode == OpenMode::Replace {

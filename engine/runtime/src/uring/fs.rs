@@ -19,19 +19,19 @@ use crate::platform::{self, Pending};
 /// The lowest level of the best-effort class.
 const READ_PRIORITY: u16 = 2 << 13 | 7;
 
-struct File(Arc<std::fs::File>);
+struct File(Arc<std::fs::File>, OpenMode);
 
 pub async fn open(path: PathBuf, mode: OpenMode) -> io::Result<Box<dyn platform::File>> {
     let file = unblock(move || {
         let mut options = std::fs::OpenOptions::new();
-        options.read(true).write(true).create(mode != OpenMode::Existing).truncate(mode == OpenMode::Replace);
+        options.read(true).write(mode != OpenMode::ReadOnly).create(mode.creates()).truncate(mode == OpenMode::Replace);
         match options.clone().custom_flags(libc::O_DIRECT).open(&path) {
             // This file system has no direct I/O. Writes are flushed all the same.
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => options.open(&path),
             opened => opened,
         }
     });
-    Ok(Box::new(File(Arc::new(file.await?))))
+    Ok(Box::new(File(Arc::new(file.await?), mode)))
 }
 
 impl File {
@@ -95,7 +95,7 @@ impl platform::File for File {
     }
 
     fn try_lock(&self) -> io::Result<bool> {
-        match self.0.try_lock() {
+        match if self.1 == OpenMode::ReadOnly { self.0.try_lock_shared() } else { self.0.try_lock() } {
             Ok(()) => Ok(true),
             Err(TryLockError::WouldBlock) => Ok(false),
             Err(TryLockError::Error(error)) => Err(error),

@@ -1,0 +1,107 @@
+//! `ringwake doctor`. Apart from trying io_uring, it uses plain system calls, so that it works where that does not.
+
+mod addresses;
+mod disk;
+mod machine;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use ringwake_server::Config;
+use ringwake_server::config::{Host, Properties};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::exit::Exit;
+use crate::output::{Output, printable};
+use crate::serve;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The broker's server.properties. Without one, the defaults are checked
+    file: Option<PathBuf>,
+    /// Set a property, over the file's
+    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = serve::parse_override)]
+    overrides: Vec<(String, String)>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Ok,
+    /// A broker runs, but badly or at a risk.
+    Warning,
+    Failed,
+}
+
+struct Check {
+    name: String,
+    verdict: Verdict,
+    found: String,
+    fix: Option<String>,
+}
+
+impl Check {
+    fn ok(name: &str, found: impl ToString) -> Self {
+        Self { name: name.into(), verdict: Verdict::Ok, found: found.to_string(), fix: None }
+    }
+
+    fn failed(name: &str, found: impl ToString, fix: impl ToString) -> Self {
+        Self { verdict: Verdict::Failed, fix: Some(fix.to_string()), ..Self::ok(name, found) }
+    }
+
+    fn warn_if(self, is_poor: bool, fix: impl ToString) -> Self {
+        if is_poor { Self { verdict: Verdict::Warning, fix: Some(fix.to_string()), ..self } } else { self }
+    }
+}
+
+fn configure(options: &Options, host: &Host) -> anyhow::Result<Config> {
+    let read = |path: &Path| {
+        let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        anyhow::Ok(Properties::parse(&bytes)?)
+    };
+    let mut properties = options.file.as_deref().map(read).transpose()?.unwrap_or_default();
+    options.overrides.iter().for_each(|(key, value)| _ = properties.set(key, value));
+    Ok(Config::new(properties, host)?)
+}
+
+pub fn run(options: &Options) -> anyhow::Result<()> {
+    let host = serve::host()?;
+    let mut checks = vec![machine::io_uring(), machine::open_files(host.max_open_files)];
+    match configure(options, &host) {
+        Ok(config) => {
+            let ignored = format!("these have no effect here, and can go: {}", config.ignored.join(", "));
+            let settings = Check::ok("settings", format!("node {}, {} shards", config.node, config.shards.len()));
+            checks
+                .extend([settings.warn_if(!config.ignored.is_empty(), ignored), machine::memory(config.memory_bytes)]);
+            let is_running = disk::is_in_use(&config.data_directory);
+            checks.extend(disk::check(&config, is_running));
+            checks.extend(addresses::check(&config.network, is_running));
+        }
+        Err(error) => {
+            let fix = "correct this, and run doctor again to check the memory, the disk and the addresses";
+            checks.push(Check::failed("settings", format!("{error:#}"), fix));
+        }
+    }
+    let failed = checks.iter().filter(|check| check.verdict == Verdict::Failed).count();
+    show(&checks, options.output);
+    ensure!(failed == 0, Exit::Unwell(format!("{failed} of {} checks failed", checks.len())));
+    Ok(())
+}
+
+/// Fixes are too long for a column.
+fn show(checks: &[Check], output: Output) {
+    let row = |check: &Check| {
+        let mut row = json!({"check": check.name, "result": check.verdict, "found": check.found});
+        if output.json {
+            row["fix"] = json!(check.fix);
+        }
+        row
+    };
+    output.show(&checks.iter().map(row).collect());
+    for check in checks.iter().filter(|_| !output.json) {
+        check.fix.iter().for_each(|fix| say!("\nTo fix {}: {}.", printable(&check.name), printable(fix)));
+    }
+}
