@@ -102,7 +102,8 @@ def java_cost(side: Side, rate: int, warm_up: int, records: int) -> Figures:
 
 def generator(side: Side) -> Figures:
     """`ringwake bench run` beside ProducerPerformance, with its linger: on a steady load, and flat out."""
-    figures, options = {}, "--linger 5ms --consumers 0"
+    figures: Figures = {}
+    options = "--linger 5ms --consumers 0"
     for load, theirs, ours in [
         (
             "steady",
