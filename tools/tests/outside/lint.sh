@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Lints the shell, Java, Go and Python here and in bench/matrix.
+# Lints the shell, Java, Go and Python here, in bench/matrix and in tools/packaging.
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
 # shellcheck source=tools/tests/outside/paths.sh
@@ -8,7 +8,7 @@ source "$here/paths.sh"
 export RUFF_CACHE_DIR=$outside/ruff MYPY_CACHE_DIR=$outside/mypy
 
 cd "$here/../../.."
-shellcheck tools/tests/outside/*.sh bench/matrix/run
+shellcheck tools/tests/outside/*.sh bench/matrix/run tools/packaging/*/*.sh tools/packaging/debian/{postinst,prerm,postrm}
 
 # The two warnings left out are about Kafka's jars.
 javac -Xlint:all,-path,-classfile -Werror -proc:none -d "$outside/classes" "$here"/java/*.java
