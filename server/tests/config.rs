@@ -1,5 +1,6 @@
 //! Settings as people write them.
 
+use ringwake_controller::settings::{BROKER_SETTINGS, GROUP_SETTINGS, TOPIC_SETTINGS};
 use ringwake_server::Config;
 use ringwake_server::config::{Host, Properties};
 
@@ -21,6 +22,14 @@ const KRAFT_NODE: &str = "process.roles=broker,controller\nnode.id=1\ncontroller
     listeners=PLAINTEXT://:9092,CONTROLLER://:9093\ninter.broker.listener.name=PLAINTEXT\n\
     advertised.listeners=PLAINTEXT://localhost:9092,CONTROLLER://localhost:9093\ncontroller.listener.names=CONTROLLER\n\
     listener.security.protocol.map=CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SSL:SSL\nnum.io.threads=8\nlog.dirs=/srv/données\n";
+
+#[test]
+fn every_setting_is_documented() {
+    let page = include_str!("../../docs/configuration.md");
+    let changeable = TOPIC_SETTINGS.iter().chain(BROKER_SETTINGS).chain(GROUP_SETTINGS).map(|setting| setting.name);
+    let names = read("").unwrap().known.into_keys().chain(changeable);
+    assert_eq!(Vec::from_iter(names.filter(|name| !page.contains(&format!("`{name}`")))), [""; 0]);
+}
 
 #[test]
 fn listeners() {
