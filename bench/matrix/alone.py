@@ -16,7 +16,7 @@ from drivers import MESSAGE_BYTES, OUTSIDE_RATE, Figures, Side, bench, bench_run
 from rows import IDLE_SECONDS, PEAK
 
 ROOT = Path(__file__).resolve().parents[2]
-DETOUR = 5
+DETOUR = 6
 SOAK_SECONDS = 600
 CHUNK_BYTES = 256 << 10
 

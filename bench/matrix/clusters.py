@@ -30,6 +30,8 @@ KAFKA_TUNING = {
 # So that no row times a timer.
 PROMPT = {"group.initial.rebalance.delay.ms": "0", "log.cleaner.backoff.ms": "500"}
 PEER_PORT_OFFSET = 10_000
+# Each broker also takes clients over TLS, this far above its plain port.
+TLS_PORT_OFFSET = 3
 PATIENCE_SECONDS = 180
 QUIET_AND_QUICK: dict[str, str | int | float | bool] = {
     "log_level": 0,
@@ -78,17 +80,35 @@ class Cluster:
     def bootstrap(self) -> str:
         return ",".join(f"127.0.0.1:{self.port + self.detour + node - 1}" for node in self.nodes)
 
+    def over_tls(self) -> str:
+        """The options that make `ringwake bench` connect so."""
+        client = self.directory / "client.properties"
+        client.write_text(f"security.protocol=SSL\nssl.truststore.location={self.directory}/authority.pem\n")
+        return f"--bootstrap-server 127.0.0.1:{self.port + TLS_PORT_OFFSET} --command-config {client}"
+
+    def issue_certificate(self) -> None:
+        commands = """
+            openssl req -x509 -newkey rsa:2048 -noenc -keyout authority.key -out authority.pem -subj /CN=authority
+            openssl req -x509 -newkey rsa:2048 -noenc -keyout broker.pem -subj /CN=broker -CA authority.pem \
+                -CAkey authority.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:false >chain
+            cat chain >>broker.pem"""
+        subprocess.run(["sh", "-ec", commands], cwd=self.directory, check=True, capture_output=True)
+
     def properties(self, node: int) -> dict[str, str]:
         def address(node: int, offset: int) -> str:
             return f"127.0.0.1:{self.port + node - 1 + offset}"
 
         # Ringwake's default is one broker to a machine.
         shards = {"num.shards": str(max(1, len(os.sched_getaffinity(0)) // self.size)), "shard.cores": "any"}
+        secure = f"SSL://{address(node, TLS_PORT_OFFSET)}"
         return {
             "node.id": str(node),
             "process.roles": "broker,controller",
-            "listeners": f"PLAINTEXT://{address(node, 0)},CONTROLLER://{address(node, PEER_PORT_OFFSET)}",
-            "advertised.listeners": f"PLAINTEXT://{address(node, self.detour)}",
+            "listeners": f"PLAINTEXT://{address(node, 0)},CONTROLLER://{address(node, PEER_PORT_OFFSET)},{secure}",
+            "advertised.listeners": f"PLAINTEXT://{address(node, self.detour)},{secure}",
+            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SSL:SSL",
+            "ssl.keystore.type": "PEM",
+            "ssl.keystore.location": f"{self.directory}/broker.pem",
             "controller.listener.names": "CONTROLLER",
             "controller.quorum.voters": ",".join(
                 f"{voter}@{address(voter, PEER_PORT_OFFSET + self.detour)}" for voter in self.nodes
@@ -106,6 +126,8 @@ class Cluster:
         return self.directory / str(node) / "server.properties"
 
     def format(self) -> None:
+        self.directory.mkdir(parents=True)
+        self.issue_certificate()
         for node in self.nodes:
             if is_listening(self.port + node - 1):
                 raise RuntimeError(f"port {self.port + node - 1} is in use; pass another --port")

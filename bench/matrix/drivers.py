@@ -41,7 +41,9 @@ def output_of(command: list[str]) -> str:
 def bench_run(side: Side, options: str, label: str = "") -> dict[str, Any]:
     """The run as it was saved. It fails if an ISR shrank."""
     command = [str(side.ringwake), "bench", "run", "--calm", "--out", str(side.out), "--label", side.label + label]
-    command += ["--bootstrap-server", side.cluster.bootstrap, *shlex.split(options)]
+    command += shlex.split(options)
+    if "--bootstrap-server" not in command:
+        command += ["--bootstrap-server", side.cluster.bootstrap]
     command += [f"--broker-pid={process.pid}" for process in side.cluster.processes.values()]
     if "--topic" not in command:
         command += [f"--topic-config={key}={value}" for key, value in side.topic_settings.items()]

@@ -94,7 +94,7 @@ def warm(side: Side, minutes: float) -> None:
     print(f"Warming Kafka for {minutes} minutes", file=sys.stderr)
     deadline = time.monotonic() + minutes * 60
     while time.monotonic() < deadline:
-        for options in WARMING:
+        for options in [*WARMING, f"{PEAK} {side.cluster.over_tls()}"]:
             # A cold JVM may fall behind or lose a leader.
             with suppress(RuntimeError):
                 bench(side, f"{options} --warm-up 0 --duration 10s")

@@ -148,6 +148,11 @@ ROWS = [
         partial(bench, options="--outstanding 1 --linger 0 --consumers 0"),
         [Line("One message in flight: median, ms", "p50", 1 / 2)],
     ),
+    Row(
+        "tls",
+        lambda side: bench(side, f"{PEAK} {side.cluster.over_tls()}"),
+        [Line("Peak with clients over TLS, MB/s", "MB/s", 2, True)],
+    ),
     throughput("small", "100-byte messages", f"{PEAK} --message-size 100", 2),
     throughput("unbatched", "Unbatched messages", f"{PEAK} --batch-size 0", 2),
     throughput("large", "1 MB messages", f"{PEAK} --message-size 1MB", 2),

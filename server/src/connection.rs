@@ -18,6 +18,7 @@ use ringwake_wire::codec::Envelope;
 use ringwake_wire::frame::{Frame, FrameReader};
 
 use crate::api::{self, Context, PendingAnswer};
+use crate::login;
 use crate::shard::{Reply, Shard};
 
 /// How much one connection may have read and not answered.
@@ -49,29 +50,37 @@ struct Connection {
 /// `closed` is dropped when the connection ends.
 pub fn start(shard: &Rc<Shard>, socket: Socket, listener: Arc<str>, closed: Reply<()>) {
     let context = Context::new(shard, listener, socket.peer_host().unwrap_or_default());
-    let connection = Connection { context, socket, window: Budget::new(WINDOW_BYTES), answers: Queue::default() };
     let serve = async move {
-        let tallies = &connection.context.shard.tallies;
-        tallies.borrow_mut().connections += 1;
-        if let Err(error) = race(connection.read_requests(), connection.write_answers()).await
-            && error.kind() == io::ErrorKind::InvalidData
+        let (shard, host) = (context.shard.clone(), context.caller.host.clone());
+        shard.tallies.borrow_mut().connections += 1;
+        if let Err(error) = serve(context, socket).await
+            && matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::PermissionDenied)
         {
-            tracing::warn!("closed a client's connection: {}", error.to_string().escape_debug());
+            shard.warnings.warn(format_args!("closed a connection from {host}: {error}"));
         }
-        tallies.borrow_mut().connections -= 1;
+        shard.tallies.borrow_mut().connections -= 1;
         drop(closed);
     };
     spawn(serve).detach();
 }
 
+async fn serve(mut context: Context, socket: Socket) -> io::Result<()> {
+    let shard = &context.shard;
+    let (chunks, copied) = (shard.budgets.receive_chunks.clone(), shard.metrics.copied_bytes.clone());
+    let mut frames = FrameReader::new(shard.config.max_request_bytes, chunks, copied);
+    let (socket, user) = Box::pin(login::admit(&context, socket, &mut frames)).await?;
+    context.caller.principal = format!("User:{}", user.as_deref().unwrap_or("ANONYMOUS")).into();
+    let connection = Connection { context, socket, window: Budget::new(WINDOW_BYTES), answers: Queue::default() };
+    race(connection.read_requests(frames), connection.write_answers()).await
+}
+
 impl Connection {
-    async fn read_requests(&self) -> io::Result<()> {
+    async fn read_requests(&self, mut frames: FrameReader) -> io::Result<()> {
         let shard = &self.context.shard;
-        let (chunks, copied) = (shard.budgets.receive_chunks.clone(), shard.metrics.copied_bytes.clone());
-        let mut frames = FrameReader::new(shard.config.max_request_bytes, chunks, copied);
         let reading = async {
             loop {
                 self.window.wait_for_room().await;
+                self.context.sit_out_pause().await;
                 let (frame, memory, overdraft) = self.next_frame(&mut frames).await?;
                 let (size, envelope) = (frame.bytes.len(), Envelope::open(frame.bytes)?);
                 let least = if envelope.api == ApiKey::Produce { LEAST_PRODUCE_BYTES } else { OTHER_REQUEST_BYTES };

@@ -6,11 +6,15 @@ pub mod config;
 mod connection;
 mod groups;
 mod listeners;
+mod login;
 mod membership;
 mod metrics;
 mod node;
 mod policy;
+mod quotas;
+mod rate;
 mod replication;
+mod rights;
 mod shard;
 
 pub use config::Config;

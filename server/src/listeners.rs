@@ -1,6 +1,7 @@
 //! Accepts connections on the control thread and deals them out.
 
 use std::cell::Cell;
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -13,12 +14,14 @@ use ringwake_runtime::net::{Address, Listener, Socket};
 use ringwake_runtime::sync::Budget;
 use ringwake_runtime::{Task, now, sleep, spawn, timeout};
 
+use crate::rate::Warnings;
 use crate::shard::Shard;
 use crate::{Config, NodeError, connection, replication};
 
 /// The kernel takes a moment to close the sockets of a process that was just killed.
 const BIND_PATIENCE: Duration = Duration::from_millis(500);
 const ACCEPT_ERROR_PAUSE: Duration = Duration::from_millis(100);
+const MAX_UNPROVEN_PEERS: usize = 1024;
 const PREAMBLE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn fix_for(cause: &io::Error) -> &'static str {
@@ -119,22 +122,27 @@ pub async fn accept_peers(
     shards: Rc<Mesh<Shard>>,
 ) {
     let shard_count = if config.network.is_broker { config.shards.len() } else { 0 };
+    let (mut unproven, warnings) = (VecDeque::new(), Rc::<Warnings>::default());
     loop {
-        let (socket, voter, shards) = (accept(&listener).await, voter.clone(), shards.clone());
+        let (socket, voter, shards, config, warnings) =
+            (accept(&listener).await, voter.clone(), shards.clone(), config.clone(), warnings.clone());
         let route = async move {
-            match timeout(PREAMBLE_TIMEOUT, peer::read_destination(&socket)).await {
-                Some(Ok(Destination::Control)) => {
-                    ringwake_controller::serve_connection(socket, incarnation, voter).await
+            let host = socket.peer_host().unwrap_or_default();
+            match timeout(PREAMBLE_TIMEOUT, peer::accept(socket, &config.security.trust)).await {
+                Some(Ok((socket, Destination::Control))) => {
+                    spawn(ringwake_controller::serve_connection(socket, incarnation, voter)).detach()
                 }
-                Some(Ok(Destination::Shard(index))) if index < shard_count => {
+                Some(Ok((socket, Destination::Shard(index)))) if index < shard_count => {
                     shards.post(index, |shard| spawn(replication::serve_peer(shard.clone(), socket)).detach());
                 }
-                Some(Err(error)) if error.kind() == ErrorKind::InvalidData => {
-                    tracing::warn!("closed a connection to the controller listener: {error}");
+                Some(Err(error)) if matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::PermissionDenied) => {
+                    warnings.warn(format_args!("the controller listener refused {host}: {error}"));
                 }
                 _ => {}
             }
         };
-        spawn(route).detach();
+        // The oldest gives way, so that strangers who stand still can keep no node out.
+        unproven.truncate(MAX_UNPROVEN_PEERS);
+        unproven.push_front(spawn(route));
     }
 }

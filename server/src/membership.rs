@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use ringwake_controller::decide::Registration;
-use ringwake_controller::protocol::{Fitness, Heartbeat, Registered, Update};
+use ringwake_controller::decide::{AccessChange, Registration};
+use ringwake_controller::protocol::{ChangeAccess, Fitness, Heartbeat, Registered, Update};
 use ringwake_controller::{Broker, ControllerClient, Image};
 use ringwake_log::{CleanStop, DataDirectory, Identity, StoredLog};
 use ringwake_runtime::mesh::Mesh;
 use ringwake_runtime::sync::{Event, race};
-use ringwake_runtime::{now, sleep, timeout};
+use ringwake_runtime::{now, random_u128, sleep, timeout};
+use ringwake_wire::sasl::{Credential, Hash, ITERATIONS};
 use ringwake_wire::{BrokerEpoch, PartitionId};
 use uuid::Uuid;
 
@@ -70,10 +71,12 @@ impl Membership {
         };
         let (node, Identity { cluster, holds_all_up_to, .. }) = (config.node, directory.identity());
         let registration = Registration { node, cluster, broker, replaces: None, clean_stop, logs, holds_all_up_to };
-        let controller = ControllerClient::new(network.voters.clone());
+        let controller = ControllerClient::new(network.voters.clone(), &config.security.trust);
         let tell_of_waiting = async {
             sleep(WAITING_NOTICE_AFTER).await;
-            tracing::warn!("node {node} is waiting for a controller; a majority of the voters must be up");
+            tracing::warn!(
+                "node {node} is waiting for a controller; a majority of the voters must be up, and secured alike"
+            );
             std::future::pending().await
         };
         let (cluster, run) = race(register(&controller, registration, &config), tell_of_waiting).await?;
@@ -82,8 +85,30 @@ impl Membership {
         Ok(Self { cluster, run, config, controller, image, fitness: Cell::new(Fitness::Fit), resigned, changed })
     }
 
+    /// It also makes the first user, where one is configured and the cluster has none.
     pub async fn wait_for_metadata(&self) {
         self.changed.wait_until(|| self.image.borrow().version > 0).await;
+        if let Some((user, password)) =
+            self.config.security.first_user.as_ref().filter(|_| self.image.borrow().credentials.is_empty())
+        {
+            let credentials = Hash::ALL.map(|hash| {
+                let (salt, iterations) = (random_u128().to_be_bytes(), *ITERATIONS.start());
+                Credential::new(
+                    hash,
+                    &hash.salt_password(password.expose().as_bytes(), &salt, iterations),
+                    &salt,
+                    iterations,
+                )
+            });
+            let request = ChangeAccess {
+                changes: vec![AccessChange::FirstUser(user.clone(), credentials.into())],
+                validate_only: false,
+            };
+            // The heartbeats' own client must not be sent from voter to voter by this one's failures.
+            let controller = ControllerClient::new(self.config.network.voters.clone(), &self.config.security.trust);
+            let version = controller.ask(&request, FIRST_HEARTBEAT_SLACK).await.version;
+            self.changed.wait_until(|| self.image.borrow().version >= version).await;
+        }
     }
 
     pub fn is_in_service(&self) -> bool {

@@ -68,6 +68,8 @@ pub async fn run(config: Config, stop: Switch, metrics: Metrics) -> Result<(), N
 
     let mut seats = mesh::seats(config.shards.len() + 1)?;
     let shards = Mesh::new(seats.pop().expect("the last seat is the control thread's"));
+    let _reloading: Vec<_> =
+        config.security.all_tls().map(|(name, tls)| spawn(tls.clone().keep_fresh(name.into()))).collect();
     let _mesh = shards.serve(None);
     let _peers = spawn(listeners::accept_peers(peers, config.clone(), incarnation, voter.clone(), shards.clone()));
     let subject = Rc::new(Subject {
@@ -102,6 +104,7 @@ async fn open_voter(config: &Config, directory: &DataDirectory) -> io::Result<Op
         voters: config.network.voters.clone(),
         addresses: config.network.voter_addresses.clone(),
         defaults: config.defaults,
+        trust: config.security.trust.clone(),
         snapshot_interval: config.snapshot_interval,
     };
     Voter::open(&directory.controller(), settings, directory.identity().cluster.is_some()).await.map(Some)

@@ -35,7 +35,7 @@ fn every_setting_is_documented() {
 fn listeners() {
     assert_eq!(addresses(""), "127.0.0.1:9092 as 127.0.0.1:9092, 127.0.0.1:19092 as 127.0.0.1:19092");
     assert_eq!(addresses(KRAFT_NODE), "0.0.0.0:9092 as localhost:9092, 127.0.0.1:9093 as localhost:9093");
-    let broker = "process.roles=broker\nlisteners=PLAINTEXT://:9000\ncontroller.quorum.voters=7@";
+    let broker = "cluster.secret=sixteen letters!\nprocess.roles=broker\nlisteners=PLAINTEXT://:9000\ncontroller.quorum.voters=7@";
     assert_eq!(
         addresses(&format!("{broker}localhost:1")),
         "0.0.0.0:9000 as box:9000, 127.0.0.1:19000 as 127.0.0.1:19000"
@@ -81,12 +81,27 @@ fn a_bad_setting_is_named_with_its_cause() {
         ("num.shard=3", "did you mean num.shards?"),
         ("num.partitions=many", "num.partitions: \"many\" is not a whole number"),
         ("log.dirs=/a,/b", "log.dirs: a node uses one directory"),
-        ("authorizer.class.name=x", "authorizer.class.name: Ringwake does not support this"),
+        ("authorizer.class.name=x", "authorizer.class.name: \"x\" is not one of"),
         ("log.cleanup.policy=shred", "log.cleanup.policy: \"shred\" is not one of compact, delete"),
         ("replica.selector.class=my.Selector", "replica.selector.class: \"my.Selector\" is not one of"),
         ("group.consumer.session.timeout.ms=1", "is not from group.consumer.min.session.timeout.ms"),
-        ("listeners=SSL://:9092", "SSL uses SSL, and only PLAINTEXT is supported"),
-        ("listeners=A://:1\nlistener.security.protocol.map=A:SASL_SSL", "A uses SASL_SSL"),
+        ("listeners=SSL://:9092", "listener SSL uses TLS, and needs a PEM file"),
+        ("listeners=A://:1\nlistener.security.protocol.map=A:SASL_SSL", "listener A uses TLS"),
+        ("listeners=SSL://:1\nssl.keystore.type=JKS", "only PEM is supported"),
+        ("listeners=SSL://:1\nssl.keystore.location=/nowhere", "cannot read /nowhere"),
+        (
+            "listeners=SSL://:1\nssl.keystore.key=-----BEGIN PRIVATE KEY----- hush",
+            "holds no unencrypted PEM private key",
+        ),
+        ("listeners=SASL_PLAINTEXT://:1,OTHER://:2", "it leaves out OTHER"),
+        ("listeners=SASL_PLAINTEXT://:1\nsasl.enabled.mechanisms=GSSAPI", "\"GSSAPI\" is not one of"),
+        ("listener.name.plaintext.ssl.client.auht=required", "did you mean ssl.client.auth?"),
+        ("listener.name.plain.ssl.client.auth=required", "this node has no such listener"),
+        ("listener.name.plaintext.plain.connections.max.reauth.ms=5", "Ringwake does not support this"),
+        ("listeners=PLAINTEXT://:1,CONTROLLER://0.0.0.0:2", "anyone who reaches 0.0.0.0:2 could act as a node"),
+        ("cluster.secret=hush", "it needs 16 characters"),
+        ("security.inter.broker.protocol=SSL", "their traffic would not be encrypted"),
+        ("super.users=admin", "is not User:NAME"),
         ("listeners=localhost:9092", "is not NAME://HOST:PORT"),
         ("listeners=A://:60000", "leaves no port"),
         ("listeners=A://a:1,CONTROLLER://a:1", "two of them have the same address"),
@@ -97,6 +112,6 @@ fn a_bad_setting_is_named_with_its_cause() {
     ];
     for (file, expected) in cases {
         let error = read(file).unwrap_err();
-        assert!(error.contains(expected), "{file}: {error}");
+        assert!(error.contains(expected) && !error.contains("hush"), "{file}: {error}");
     }
 }

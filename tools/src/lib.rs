@@ -6,6 +6,7 @@ mod say;
 pub mod admin;
 pub mod backup;
 pub mod bench;
+mod client_file;
 pub mod dev;
 pub mod doctor;
 pub mod exit;

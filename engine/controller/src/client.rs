@@ -2,11 +2,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::io::ErrorKind;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringwake_runtime::net::Address;
 use ringwake_runtime::{now, sleep};
 
+use crate::Trust;
 use crate::peer::Channel;
 use crate::protocol::{Ask, Question, Redirect, Status};
 
@@ -21,6 +23,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct ControllerClient {
     voters: Vec<Address>,
+    trust: Arc<Trust>,
     target: RefCell<Address>,
     next_voter: Cell<usize>,
     shunned: RefCell<Option<(Address, Instant)>>,
@@ -29,16 +32,16 @@ pub struct ControllerClient {
 }
 
 impl ControllerClient {
-    pub fn new(voters: Vec<Address>) -> Self {
+    pub fn new(voters: Vec<Address>, trust: &Arc<Trust>) -> Self {
         let (target, (shunned, failures, idle)) = (RefCell::new(voters[0].clone()), Default::default());
-        Self { voters, target, next_voter: Cell::new(1), shunned, failures, idle }
+        Self { voters, trust: trust.clone(), target, next_voter: Cell::new(1), shunned, failures, idle }
     }
 
     /// Asks the node most likely to be the controller. After a failure the next call tries another.
     pub async fn try_ask<R: Ask>(&self, request: &R, limit: Duration) -> Option<R::Answer> {
         let target = self.target.borrow().clone();
         self.idle.borrow_mut().retain(|channel| channel.address == target);
-        let mut channel = self.idle.borrow_mut().pop().unwrap_or_else(|| Channel::new(target.clone()));
+        let mut channel = self.idle.borrow_mut().pop().unwrap_or_else(|| Channel::new(target.clone(), &self.trust));
         let hint = match channel.call(limit, &Question::Controller(request.clone().into())).await {
             Ok(Ok(answer)) => {
                 let mut idle = self.idle.borrow_mut();
@@ -90,10 +93,10 @@ pub(crate) enum Probe {
     Silent,
 }
 
-pub(crate) async fn probe(address: &Address) -> Probe {
+pub(crate) async fn probe(address: &Address, trust: &Arc<Trust>) -> Probe {
     // A dying process may still accept a connection, only to break it.
     for _ in 0..5 {
-        match Channel::new(address.clone()).call(PROBE_TIMEOUT, &Question::Status).await {
+        match Channel::new(address.clone(), trust).call(PROBE_TIMEOUT, &Question::Status).await {
             Ok(status) => return Probe::Answered(status),
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => return Probe::Refused,
             Err(error) if error.kind() == ErrorKind::TimedOut => break,

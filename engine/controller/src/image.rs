@@ -6,10 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringwake_runtime::net::Address;
+use ringwake_wire::sasl::{Credential, Hash};
 use ringwake_wire::{BrokerEpoch, Epoch, ErrorCode, LogEnd, NodeId, PartitionId, ProducerId, Refusal, TopicId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::acl::{Acl, Acls};
+use crate::quota::{Direction, Entity, Quotas};
 use crate::settings::{CORDONED, MIN_ISR, Resource, Settings, UNCLEAN_ELECTION};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -24,6 +27,11 @@ pub struct Image {
     pub topics: BTreeMap<TopicId, Arc<Topic>>,
     pub topic_ids: BTreeMap<String, TopicId>,
     pub next_producer_id: ProducerId,
+    pub credentials: Arc<BTreeMap<(String, Hash), Credential>>,
+    /// A secret from which the salts of names that are no user's are made up.
+    pub decoy_seed: u64,
+    pub acls: Arc<Acls>,
+    pub quotas: Arc<Quotas>,
     /// What `next_producer_id` was when a topic was last deleted.
     pub producer_id_at_last_deletion: ProducerId,
 }
@@ -103,7 +111,10 @@ pub enum Standing {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Record {
-    Founded(Uuid),
+    Founded {
+        cluster: Uuid,
+        decoy_seed: u64,
+    },
     Defaults(Defaults),
     Broker(NodeId, Broker),
     Topic(Arc<Topic>),
@@ -112,6 +123,17 @@ pub enum Record {
     NextProducerId(ProducerId),
     Settings(Resource, Settings),
     BrokerRemoved(NodeId),
+    Credential(String, Hash, Option<Credential>),
+    /// With whether it is there from now on.
+    Acl(Acl, bool),
+    Quota(Entity, Direction, Option<u64>),
+}
+
+fn set<K: Ord + Clone, V: Clone>(map: &mut Arc<BTreeMap<K, V>>, key: K, value: Option<V>) {
+    match value {
+        Some(value) => Arc::make_mut(map).insert(key, value),
+        None => Arc::make_mut(map).remove(&key),
+    };
 }
 
 impl Image {
@@ -123,9 +145,12 @@ impl Image {
 
     pub(crate) fn apply_record(&mut self, record: &Record) {
         match record.clone() {
-            Record::Founded(cluster) => self.cluster = Some(cluster),
+            Record::Founded { cluster, decoy_seed } => (self.cluster, self.decoy_seed) = (Some(cluster), decoy_seed),
             Record::Defaults(defaults) => self.defaults = defaults,
             Record::Broker(node, broker) => drop(self.brokers.insert(node, broker)),
+            Record::Credential(user, hash, credential) => set(&mut self.credentials, (user, hash), credential),
+            Record::Acl(acl, is_present) => Arc::make_mut(&mut self.acls).set(acl, is_present),
+            Record::Quota(entity, direction, rate) => set(&mut self.quotas, (entity, direction), rate),
             Record::BrokerRemoved(node) => drop(self.brokers.remove(&node)),
             Record::Topic(topic) => {
                 self.topic_ids.insert(topic.name.clone(), topic.id);
@@ -144,10 +169,9 @@ impl Image {
                 let topic = self.topics.get_mut(&self.topic_ids[&name]).expect("decided on this image");
                 Arc::make_mut(topic).settings = settings;
             }
-            Record::Settings(resource, none) if none.is_empty() => {
-                drop(Arc::make_mut(&mut self.settings).remove(&resource))
+            Record::Settings(resource, settings) => {
+                set(&mut self.settings, resource, Some(settings).filter(|settings| !settings.is_empty()))
             }
-            Record::Settings(resource, settings) => drop(Arc::make_mut(&mut self.settings).insert(resource, settings)),
         }
     }
 

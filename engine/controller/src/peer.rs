@@ -1,10 +1,11 @@
-//! Connections between nodes. Each starts with a preamble that names the thread it is for; then both sides send
-//! frames that hold a checksummed message and, after it, any record batches.
+//! Connections between nodes. Each starts with a preamble that names the thread it is for. Both sides then prove
+//! themselves, and send frames that hold a checksummed message and, after it, any record batches.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes};
 use ringwake_runtime::net::{Address, Socket};
 use ringwake_runtime::timeout;
 use ringwake_wire::codec::malformed;
@@ -13,10 +14,12 @@ use ringwake_wire::gather::Gather;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::Trust;
+
 pub const MAX_FRAME_BYTES: usize = 256 << 20;
 /// Its last character is the version of the protocol between nodes.
 const MAGIC: &[u8; 4] = b"RWp1";
-const PREAMBLE_BYTES: usize = 8;
+const PREAMBLE_BYTES: usize = 9;
 const CONTROL: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,27 +28,27 @@ pub enum Destination {
     Shard(usize),
 }
 
-pub async fn connect(address: &Address, destination: Destination) -> io::Result<Socket> {
+pub async fn connect(address: &Address, destination: Destination, trust: &Trust) -> io::Result<Socket> {
     let socket = Socket::connect(address).await?;
     let thread = match destination {
         Destination::Control => CONTROL,
         Destination::Shard(index) => index as u32,
     };
-    socket.send(vec![[*MAGIC, thread.to_be_bytes()].concat().into()]).await?;
-    Ok(socket)
+    socket.send(vec![[&MAGIC[..], &thread.to_be_bytes(), &[trust.means()]].concat().into()]).await?;
+    trust.open(socket, &address.host).await
 }
 
-/// Reads the preamble and not a byte more, so that the socket can go to another thread.
-pub async fn read_destination(socket: &Socket) -> io::Result<Destination> {
-    let mut preamble = BytesMut::with_capacity(PREAMBLE_BYTES);
-    while let missing @ 1.. = PREAMBLE_BYTES - preamble.len() {
-        preamble = socket.receive(preamble, missing).await?;
-    }
-    match preamble.strip_prefix(MAGIC).map(|mut thread| thread.get_u32()) {
-        Some(CONTROL) => Ok(Destination::Control),
-        Some(index) => Ok(Destination::Shard(index as usize)),
-        None => Err(malformed("not a Ringwake node; clients must use a client listener")),
-    }
+/// Reads not a byte past the other node's proof, so that the socket can go to another thread.
+pub async fn accept(socket: Socket, trust: &Trust) -> io::Result<(Socket, Destination)> {
+    let preamble = socket.receive_exactly::<PREAMBLE_BYTES>().await?;
+    let mut fields = preamble
+        .strip_prefix(MAGIC)
+        .ok_or_else(|| malformed("not a Ringwake node; clients must use a client listener"))?;
+    let destination = match fields.get_u32() {
+        CONTROL => Destination::Control,
+        index => Destination::Shard(index as usize),
+    };
+    Ok((trust.admit(socket, fields.get_u8()).await?, destination))
 }
 
 /// Starts a frame with `message`.
@@ -70,19 +73,23 @@ pub fn decode<T: DeserializeOwned>(frame: &mut Bytes) -> io::Result<T> {
 /// Asks one question at a time, and connects again after a failure or a cancellation.
 pub struct Channel {
     pub address: Address,
+    trust: Arc<Trust>,
     open: Option<(Socket, FrameReader)>,
 }
 
 impl Channel {
-    pub fn new(address: Address) -> Self {
-        Self { address, open: None }
+    pub fn new(address: Address, trust: &Arc<Trust>) -> Self {
+        Self { address, trust: trust.clone(), open: None }
     }
 
     pub async fn call<A: DeserializeOwned>(&mut self, limit: Duration, question: &impl Serialize) -> io::Result<A> {
         let exchange = async {
             let (socket, mut frames) = match self.open.take() {
                 Some(open) => open,
-                None => (connect(&self.address, Destination::Control).await?, FrameReader::unbudgeted(MAX_FRAME_BYTES)),
+                None => (
+                    connect(&self.address, Destination::Control, &self.trust).await?,
+                    FrameReader::unbudgeted(MAX_FRAME_BYTES),
+                ),
             };
             socket.send(encode(question).finish()).await?;
             let answer = decode(&mut frames.next(&socket).await?.bytes)?;

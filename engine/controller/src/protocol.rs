@@ -11,7 +11,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::decide::{Alteration, Election, Growth, NewTopic, Registration};
+use crate::acl::{Acl, Filter};
+use crate::decide::{AccessChange, Alteration, Election, Growth, NewTopic, Registration};
 use crate::raft::{RaftMessage, VoterId, VoterInfo};
 use crate::{Image, Record, Topic};
 
@@ -82,6 +83,8 @@ requests! {
     Reassign(Reassign) -> Decided<()>,
     RemoveBroker(RemoveBroker) -> Decided<()>,
     ChangeVoters(ChangeVoters) -> Decided<()>,
+    ChangeAccess(ChangeAccess) -> Decided<()>,
+    DeleteAcls(DeleteAcls) -> Decided<Vec<Acl>>,
     DescribeQuorum(DescribeQuorum) -> Quorum,
     AllocateProducerIds(AllocateProducerIds) -> std::ops::Range<ProducerId>,
     JoinQuorum(JoinQuorum) -> Option<()>,
@@ -182,6 +185,15 @@ pub struct ChangeVoters {
     /// Where the voter to add is running. Without it, the voter is removed.
     pub address: Option<Address>,
 }
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ChangeAccess {
+    pub changes: Vec<AccessChange>,
+    pub validate_only: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DeleteAcls(pub Vec<Filter>);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DescribeQuorum;

@@ -99,7 +99,7 @@ impl File {
     }
 }
 
-/// Creates a directory and its missing parents, durably.
+/// Creates a directory and its missing parents, durably. Like every file, they are private to this user.
 pub async fn create_directory(path: &Path) -> io::Result<()> {
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
     let create = || platform::current().change_names(NameChange::CreateDirectory(path.to_owned()));

@@ -8,10 +8,12 @@ pub mod memory;
 pub mod mesh;
 pub mod net;
 mod platform;
+mod secret;
 pub mod sim;
 pub mod sync;
 mod time;
 mod timings;
+pub mod tls;
 mod uring;
 
 use std::io;
@@ -19,6 +21,7 @@ use std::io;
 use futures_util::FutureExt;
 
 pub use executor::{Task, spawn, yield_now};
+pub use secret::Secret;
 pub use time::{Sleep, now, sleep, sleep_until, timeout, timeout_at, wall_clock_ms};
 pub use timings::Timings;
 pub use uring::{allowed_cores, run};

@@ -1,12 +1,13 @@
 //! Waiting for other tasks of the same thread. Nothing here locks or crosses threads.
 
+use std::convert::Infallible;
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
-use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 
-use futures_util::future::{Either, select};
+use futures_util::FutureExt;
+use futures_util::future::try_join;
 use slotmap::{DefaultKey, DenseSlotMap};
 
 /// Tells waiting tasks that some state may have changed.
@@ -41,10 +42,9 @@ impl Event {
 }
 
 /// The output of whichever future finishes first, preferring `first`. The other is dropped.
-pub async fn race<T>(first: impl Future<Output = T>, second: impl Future<Output = T>) -> T {
-    match select(pin!(first), pin!(second)).await {
-        Either::Left((output, _)) | Either::Right((output, _)) => output,
-    }
+pub fn race<T>(first: impl Future<Output = T>, second: impl Future<Output = T>) -> impl Future<Output = T> {
+    // An async function would hold each future twice, which doubles a task's size at every level.
+    try_join(first.map(Err::<Infallible, T>), second.map(Err::<Infallible, T>)).map(|Err(output)| output)
 }
 
 /// Runs a closure when dropped, as when its task is cancelled.

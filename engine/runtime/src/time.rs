@@ -1,13 +1,14 @@
 //! The clock and timers.
 
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use futures_util::future::{Either, select};
+use futures_util::FutureExt;
 
 use crate::executor::{self, TimerId};
 use crate::platform;
+use crate::sync::race;
 
 pub fn now() -> Instant {
     platform::current().now()
@@ -59,9 +60,6 @@ pub fn timeout<F: Future>(limit: Duration, future: F) -> impl Future<Output = Op
     timeout_at(now() + limit, future)
 }
 
-pub async fn timeout_at<F: Future>(deadline: Instant, future: F) -> Option<F::Output> {
-    match select(pin!(future), sleep_until(deadline)).await {
-        Either::Left((output, _)) => Some(output),
-        Either::Right(_) => None,
-    }
+pub fn timeout_at<F: Future>(deadline: Instant, future: F) -> impl Future<Output = Option<F::Output>> {
+    race(future.map(Some), sleep_until(deadline).map(|()| None))
 }

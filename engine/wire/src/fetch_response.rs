@@ -16,6 +16,7 @@ const NODE_ENDPOINTS_TAG: u8 = 0;
 
 #[derive(Debug, Default)]
 pub struct Fetched {
+    pub throttle_time_ms: i32,
     pub error_code: i16,
     pub session_id: i32,
     pub topics: Vec<FetchedTopic>,
@@ -130,8 +131,7 @@ impl Writer {
 impl Fetched {
     pub fn encode(&self, correlation_id: i32, version: i16) -> Gather {
         let mut writer = Writer { frame: response_header::<FetchResponse>(correlation_id, version), version };
-        let throttle_ms = 0;
-        writer.out().put_i32(throttle_ms);
+        writer.out().put_i32(self.throttle_time_ms);
         if version >= 7 {
             writer.out().put_i16(self.error_code);
             writer.out().put_i32(self.session_id);

@@ -60,6 +60,10 @@ impl FrameReader {
         Self::new(max_frame, Budget::new(usize::MAX), Counter::default())
     }
 
+    pub fn set_max_frame(&mut self, max_frame: usize) {
+        self.max_frame = max_frame;
+    }
+
     /// The bytes received and not yet taken as frames.
     pub fn buffered(&self) -> usize {
         self.buffer.len()

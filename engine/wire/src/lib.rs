@@ -10,6 +10,7 @@ pub mod gather;
 mod ids;
 pub mod records;
 pub mod restore;
+pub mod sasl;
 
 pub use ids::{BrokerEpoch, Epoch, LogEnd, NodeId, Offset, PartitionId, ProducerId, TopicId};
 pub use kafka_protocol::ResponseError as ErrorCode;

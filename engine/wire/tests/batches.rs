@@ -140,7 +140,7 @@ fn encode_both_ways(version: i16, sizes: &[usize], hinted: bool) -> (Vec<u8>, Ve
         entries,
     }];
     let topics = vec![FetchedTopic { name: topic_name("t"), id: TopicId(id), partitions }];
-    let ours = Fetched { error_code: 0, session_id: 0, topics, endpoints: endpoints.clone() };
+    let ours = Fetched { throttle_time_ms: 0, error_code: 0, session_id: 0, topics, endpoints: endpoints.clone() };
 
     let leader = hinted.then(|| LeaderIdAndEpoch::default().with_leader_id(2.into()).with_leader_epoch(4));
     let partition = PartitionData::default()

@@ -1,5 +1,6 @@
 //! The Kafka APIs, one file each.
 
+mod access;
 mod cluster;
 mod groups;
 mod records;
@@ -13,7 +14,7 @@ use std::io;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -21,12 +22,15 @@ use futures_util::future::LocalBoxFuture;
 use kafka_protocol::messages::{self, ApiKey};
 use kafka_protocol::protocol::{Request, StrBytes};
 use ringwake_controller::protocol::{Ask, Decided};
+use ringwake_controller::quota::Direction;
 use ringwake_runtime::sync::Charge;
-use ringwake_runtime::timeout;
+use ringwake_runtime::{now, sleep_until, timeout};
 use ringwake_wire::codec::{Envelope, encode_response, malformed, text};
 use ringwake_wire::frame::Backing;
 use ringwake_wire::{ErrorCode, Refusal};
 
+use crate::quotas::Account;
+use crate::rights::{Caller, Rights};
 use crate::shard::Shard;
 use cluster::api_versions;
 use records::{fetch, fetch_session, produce};
@@ -41,6 +45,7 @@ pub struct Context {
     /// The name of the listener that the client came by.
     pub listener: Arc<str>,
     pub connection: u64,
+    pub caller: Caller,
     pub client: Rc<ClientState>,
     /// What the client calls itself in this request.
     client_id: StrBytes,
@@ -49,7 +54,8 @@ pub struct Context {
 /// What lasts from one request of a connection to the next.
 #[derive(Default)]
 pub struct ClientState {
-    host: String,
+    /// Until then a client that has passed its quota is not served.
+    paused_until: Cell<Option<Instant>>,
     /// The client has stopped sending.
     pub is_closing: Cell<bool>,
     fetch_session: RefCell<Option<fetch_session::Session>>,
@@ -57,8 +63,31 @@ pub struct ClientState {
 
 impl Context {
     pub fn new(shard: &Rc<Shard>, listener: Arc<str>, host: String) -> Self {
-        let client = Rc::new(ClientState { host, ..ClientState::default() });
-        Self { shard: shard.clone(), listener, connection: shard.next_serial(), client, client_id: StrBytes::default() }
+        let (caller, (client, client_id)) = (Caller { principal: "".into(), host: host.into() }, Default::default());
+        Self { shard: shard.clone(), listener, connection: shard.next_serial(), caller, client, client_id }
+    }
+
+    fn rights(&self) -> Rights {
+        let config = &self.shard.config;
+        Rights::of_anyone(config).unwrap_or_else(|| Rights::new(config, &self.shard.image(), &self.caller))
+    }
+
+    fn account(&self, direction: Direction, client_id: &str) -> Option<Account> {
+        Account::of(&self.shard, direction, &self.caller.principal, client_id)
+    }
+
+    /// Gives the milliseconds that the client is to pause for. One that does not is made to.
+    async fn charge(&self, account: Option<Account>, bytes: usize) -> i32 {
+        let Some(account) = account else { return 0 };
+        let pause = account.charge(&self.shard, bytes).await;
+        self.client.paused_until.update(|until| until.max(Some(now() + pause)));
+        pause.as_millis() as i32
+    }
+
+    pub async fn sit_out_pause(&self) {
+        if let Some(until) = self.client.paused_until.get() {
+            sleep_until(until).await;
+        }
     }
 
     /// Puts `count` things to the controller, and returns once this shard's image shows the outcomes.
@@ -143,6 +172,7 @@ static SERVED: &[Served] = &[
     served::<messages::SyncGroupRequest>(),
     served::<messages::DescribeGroupsRequest>(),
     served::<messages::ListGroupsRequest>(),
+    served::<messages::SaslHandshakeRequest>(),
     served::<messages::ApiVersionsRequest>(),
     served::<messages::CreateTopicsRequest>(),
     served::<messages::DeleteTopicsRequest>(),
@@ -150,9 +180,12 @@ static SERVED: &[Served] = &[
     served::<messages::InitProducerIdRequest>(),
     served::<messages::OffsetForLeaderEpochRequest>(),
     served::<messages::DescribeAclsRequest>(),
+    served::<messages::CreateAclsRequest>(),
+    served::<messages::DeleteAclsRequest>(),
     served::<messages::DescribeConfigsRequest>(),
     served::<messages::AlterConfigsRequest>(),
     served::<messages::DescribeLogDirsRequest>(),
+    served::<messages::SaslAuthenticateRequest>(),
     served::<messages::CreatePartitionsRequest>(),
     served::<messages::DeleteGroupsRequest>(),
     served::<messages::ElectLeadersRequest>(),
@@ -160,6 +193,10 @@ static SERVED: &[Served] = &[
     served::<messages::AlterPartitionReassignmentsRequest>(),
     served::<messages::ListPartitionReassignmentsRequest>(),
     served::<messages::OffsetDeleteRequest>(),
+    served::<messages::DescribeClientQuotasRequest>(),
+    served::<messages::AlterClientQuotasRequest>(),
+    served::<messages::DescribeUserScramCredentialsRequest>(),
+    served::<messages::AlterUserScramCredentialsRequest>(),
     served::<messages::DescribeQuorumRequest>(),
     served::<messages::DescribeClusterRequest>(),
     served::<messages::DescribeProducersRequest>(),
@@ -234,18 +271,4 @@ fn merge<K, P, T>(
     parsed
         .into_iter()
         .map(move |(key, parsed)| (key, parsed.and_then(|_| outcomes.next().expect("one outcome for each"))))
-}
-
-/// With no authorisation every operation is allowed. These are Kafka's sets of them.
-#[derive(Clone, Copy)]
-enum Operations {
-    Topic = 0b1101_1111_1000,
-    Group = 0b1101_0100_1000,
-    Cluster = 0b1_1111_1010_0000,
-}
-
-impl Operations {
-    fn if_asked(self, is_asked: bool) -> i32 {
-        if is_asked { self as i32 } else { i32::MIN }
-    }
 }

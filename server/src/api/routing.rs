@@ -6,22 +6,15 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use kafka_protocol::messages::BrokerId;
+use ringwake_controller::acl::Operation;
 use ringwake_controller::{Broker, Image, Topic};
 use ringwake_runtime::net::Address;
 use ringwake_runtime::spawn;
-use ringwake_wire::{Epoch, ErrorCode, NodeId, PartitionId, Refusal, TopicId};
+use ringwake_wire::{Epoch, ErrorCode, NodeId, PartitionId, Refusal};
 use uuid::Uuid;
 
 use super::Context;
 use crate::shard::{Reply, Shard};
-
-/// Finds a topic by id in the versions that send one, and otherwise by name.
-pub fn find_topic<'a>(image: &'a Image, name: &str, id: Option<Uuid>) -> Result<&'a Arc<Topic>, ErrorCode> {
-    match id {
-        Some(id) => image.topics.get(&TopicId(id)).ok_or(ErrorCode::UnknownTopicId),
-        None => image.topic_named(name).ok_or(ErrorCode::UnknownTopicOrPartition),
-    }
-}
 
 #[derive(Clone, Copy)]
 pub struct Route {
@@ -151,7 +144,8 @@ impl<'a> Hints<'a> {
 
     pub fn leader(&mut self, refusal: &Refusal, name: &str, id: Option<Uuid>, index: i32) -> Option<(NodeId, Epoch)> {
         matches!(refusal.kind(), ErrorCode::NotLeaderOrFollower | ErrorCode::FencedLeaderEpoch).then_some(())?;
-        let partition = find_topic(self.image, name, id).ok()?.partition(index)?;
+        let partition =
+            self.context.rights().topic(Operation::Describe, self.image, name, id).ok()?.partition(index)?;
         let leader = partition.leader?;
         let broker = self.image.brokers.get(&leader)?;
         self.endpoints.insert(leader, (broker.listeners.get(&*self.context.listener)?, broker));

@@ -3,6 +3,8 @@
 mod groups;
 mod network;
 mod properties;
+mod security;
+mod tls;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -17,7 +19,9 @@ use ringwake_wire::NodeId;
 pub use groups::GroupConfig;
 pub use network::{Endpoint, Network, PEER_PORT_OFFSET};
 use properties::invalid;
-pub use properties::{ConfigError, Known, Properties, is_kafka_key};
+pub use properties::{ConfigError, Known, Properties, is_kafka_key, is_secret};
+pub use security::{Entrance, Protocol, Security};
+pub use tls::tls_spec;
 
 const MIB: usize = 1 << 20;
 const INT: usize = i32::MAX as usize;
@@ -45,6 +49,7 @@ pub struct Host {
 pub struct Config {
     pub node: NodeId,
     pub network: Network,
+    pub security: Security,
     pub rack: Option<String>,
     pub data_directory: PathBuf,
     /// The core that each shard is pinned to.
@@ -93,9 +98,11 @@ impl Config {
         let rebalance_after =
             Duration::from_secs(given.number_or("leader.imbalance.check.interval.seconds", 1..=INT as u64, 5)?);
         let session_timeout = given.millis("broker.session.timeout.ms", 2000)?;
+        let network = Network::take(given, node, &host.name)?;
         let mut config = Self {
             node,
-            network: Network::take(given, node, &host.name)?,
+            security: Security::take(given, &network)?,
+            network,
             rack: given.text("broker.rack"),
             data_directory: data_directory(given)?,
             memory_bytes: given.number_or(
@@ -136,7 +143,8 @@ impl Config {
             known: BTreeMap::new(),
         };
         config.known = properties.asked_for.clone();
-        config.ignored = properties.ignored()?;
+        config.ignored =
+            properties.ignored(&Vec::from_iter(config.network.clients.keys().chain([&config.network.peer_name])))?;
         Ok(config)
     }
 

@@ -28,6 +28,10 @@ pub struct Network {
     /// By listener name.
     pub clients: BTreeMap<String, Endpoint>,
     pub peers: Endpoint,
+    /// The name of the listener for peers, which a node that is only a broker has too.
+    pub peer_name: String,
+    /// The listener that Kafka would replicate over, if one is named.
+    pub inter_broker_name: Option<String>,
     pub metrics: Option<Address>,
     pub voters: Vec<Address>,
     /// Those of the voters that are listed with their ids.
@@ -38,7 +42,7 @@ fn is_wildcard(host: &str) -> bool {
     host.is_empty() || host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified())
 }
 
-fn is_loopback(host: &str) -> bool {
+pub(super) fn is_loopback(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
@@ -88,23 +92,6 @@ fn voters(properties: &mut Properties) -> Result<Vec<(Option<NodeId>, Address)>,
     Ok(voters)
 }
 
-fn check_plaintext(properties: &mut Properties, names: &[&String]) -> Result<(), ConfigError> {
-    const KEY: &str = "listener.security.protocol.map";
-    let mut protocols = BTreeMap::new();
-    for item in properties.list(KEY) {
-        let (name, protocol) =
-            item.split_once(':').ok_or_else(|| invalid(KEY, format!("{item:?} is not NAME:PROTOCOL")))?;
-        protocols.insert(name.trim().to_uppercase(), protocol.trim().to_uppercase());
-    }
-    for name in names {
-        let by_name = ["SSL", "SASL_PLAINTEXT", "SASL_SSL"].contains(&name.as_str()).then_some(*name);
-        if let Some(protocol) = protocols.get(*name).or(by_name).filter(|protocol| *protocol != "PLAINTEXT") {
-            return Err(invalid("listeners", format!("{name} uses {protocol}, and only PLAINTEXT is supported")));
-        }
-    }
-    Ok(())
-}
-
 type Listener = (String, Address);
 
 /// The listeners as they were written, checked against each other.
@@ -114,6 +101,8 @@ struct Listeners {
     advertised: BTreeMap<String, Address>,
     /// The one for clients from which a missing listener for peers is derived.
     inter_broker: Option<Listener>,
+    inter_broker_name: Option<String>,
+    peer_name: String,
 }
 
 impl Listeners {
@@ -130,7 +119,6 @@ impl Listeners {
         if all.is_empty() && is_broker {
             all.push(("PLAINTEXT".into(), Address::new(LOOPBACK, DEFAULT_PORT)));
         }
-        check_plaintext(properties, &all.iter().map(|(name, _)| name).chain(&peer_names).collect::<Vec<_>>())?;
         if let Some((name, _)) = advertised.iter().find(|(name, _)| all.iter().all(|(other, _)| other != name)) {
             return Err(invalid("advertised.listeners", format!("{name} is not one of the listeners")));
         } else if advertised.iter().any(|(_, address)| !address.host.is_empty() && is_wildcard(&address.host)) {
@@ -150,7 +138,8 @@ impl Listeners {
             return Err(invalid("inter.broker.listener.name", "is not one of the listeners for clients"));
         }
         let (for_peers, advertised) = (for_peers.into_iter().next(), advertised.into_iter().collect());
-        Ok(Self { for_clients, for_peers, advertised, inter_broker })
+        let peer_name = for_peers.as_ref().map_or(&peer_names[0], |(name, _): &Listener| name).clone();
+        Ok(Self { for_clients, for_peers, advertised, inter_broker, inter_broker_name: named, peer_name })
     }
 
     /// Where to listen for peers, and what is advertised for that.
@@ -215,6 +204,7 @@ impl Network {
         let metrics =
             properties.text(METRICS).map(|text| text.parse().map_err(|cause| invalid(METRICS, cause))).transpose()?;
         let metrics = metrics.map(|bind| Endpoint::new(&bind, None, EVERY_INTERFACE, host_name).bind);
-        Ok(Self { is_broker, is_voter, clients, peers, metrics, voters, voter_addresses })
+        let Listeners { peer_name, inter_broker_name, .. } = listeners;
+        Ok(Self { is_broker, is_voter, clients, peers, peer_name, inter_broker_name, metrics, voters, voter_addresses })
     }
 }

@@ -1,6 +1,6 @@
 //! Settings as text: reading them, taking typed values out, and judging the keys that are left over.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -15,14 +15,17 @@ const KAFKA_KEYS: &str = include_str!("kafka_keys.txt");
 /// Kafka settings that must not be ignored, each with the values that ask for nothing.
 const MUST_BE_OBEYED: &[(&str, &[&str])] = &[
     ("alter.config.policy.class.name", &[]),
-    ("authorizer.class.name", &[]),
+    ("client.quota.callback.class", &[]),
     ("config.providers", &[]),
+    ("connections.max.reauth.ms", &["0"]),
     ("create.topic.policy.class.name", &[]),
     ("max.connections.per.ip", &["2147483647"]),
     ("max.connections.per.ip.overrides", &[]),
     ("principal.builder.class", &[]),
     ("remote.log.storage.system.enable", &["false"]),
-    ("security.inter.broker.protocol", &["PLAINTEXT"]),
+    ("sasl.server.callback.handler.class", &[]),
+    ("ssl.engine.factory.class", &[]),
+    ("ssl.principal.mapping.rules", &["DEFAULT"]),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -33,13 +36,26 @@ pub fn is_kafka_key(key: &str) -> bool {
     KAFKA_KEYS.lines().any(|known| known == key)
 }
 
+/// Whether a setting's value must not be shown.
+pub fn is_secret(key: &str) -> bool {
+    let key = key.trim().to_lowercase();
+    key.ends_with(".key") || ["password", "passphrase", "secret", "jaas"].iter().any(|word| key.contains(word))
+}
+
+/// The key without the listener, and the SASL mechanism, that it is for.
+fn unscoped(key: &str) -> &str {
+    let Some((_, key)) = key.strip_prefix("listener.name.").and_then(|rest| rest.split_once('.')) else { return key };
+    key.split_once('.').map(|(_, rest)| rest).filter(|rest| !is_kafka_key(key) && is_kafka_key(rest)).unwrap_or(key)
+}
+
 pub(super) fn invalid(key: &str, cause: impl Display) -> ConfigError {
     ConfigError(format!("{key}: {cause}"))
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Properties {
     values: BTreeMap<String, String>,
+    peeked: BTreeSet<String>,
     pub(super) asked_for: BTreeMap<&'static str, Known>,
 }
 
@@ -73,8 +89,20 @@ impl Properties {
 
     pub(super) fn take(&mut self, key: &'static str, kind: Kind) -> Option<String> {
         let given = self.values.remove(key).filter(|value| !value.is_empty());
-        self.asked_for.insert(key, Known { kind, given: given.clone(), default: None });
+        self.asked_for.insert(key, Known { kind, given: given.clone().filter(|_| !is_secret(key)), default: None });
         given
+    }
+
+    /// As it was written, even if empty. It counts as obeyed, is not described, and may be asked for again.
+    pub fn peek(&mut self, key: &str) -> Option<String> {
+        self.peeked.insert(key.into());
+        self.values.get(key).cloned()
+    }
+
+    /// The listener's own value, or else the one for all.
+    pub(super) fn peek_for(&mut self, listener: &str, key: &str) -> Option<String> {
+        let general = self.peek(key);
+        self.peek(&format!("listener.name.{}.{key}", listener.to_lowercase())).or(general)
     }
 
     /// The given value, or else the default, which is noted.
@@ -131,18 +159,23 @@ impl Properties {
     }
 
     /// The Kafka settings that nobody took and that are safe to ignore. Any other key is an error.
-    pub(super) fn ignored(self) -> Result<Vec<String>, ConfigError> {
+    pub(super) fn ignored(mut self, listeners: &[&String]) -> Result<Vec<String>, ConfigError> {
+        self.values.retain(|key, _| !self.peeked.contains(key));
         for (key, value) in &self.values {
-            if let Some((_, harmless)) = MUST_BE_OBEYED.iter().find(|(name, _)| name == key)
+            if let Some((_, harmless)) = MUST_BE_OBEYED.iter().find(|(name, _)| *name == unscoped(key))
                 && !value.is_empty()
                 && !harmless.iter().any(|harmless| harmless.eq_ignore_ascii_case(value))
             {
                 let cause =
                     "Ringwake does not support this, and ignoring it would weaken security or stored data; remove it";
                 return Err(invalid(key, cause));
-            } else if !key.starts_with("listener.name.") && !is_kafka_key(key) {
+            } else if let Some((name, _)) = key.strip_prefix("listener.name.").and_then(|rest| rest.split_once('.'))
+                && !listeners.iter().any(|known| known.eq_ignore_ascii_case(name))
+            {
+                return Err(invalid(key, "this node has no such listener"));
+            } else if !is_kafka_key(unscoped(key)) {
                 let known = self.asked_for.keys().copied().chain(KAFKA_KEYS.lines());
-                let nearest = known.map(|known| (strsim::damerau_levenshtein(known, key), known)).min();
+                let nearest = known.map(|known| (strsim::damerau_levenshtein(known, unscoped(key)), known)).min();
                 let hint =
                     nearest.filter(|(edits, _)| *edits <= 3).map(|(_, known)| format!("; did you mean {known}?"));
                 return Err(ConfigError(format!("unknown setting {key:?}{}", hint.unwrap_or_default())));

@@ -338,7 +338,7 @@ impl Consumer {
         let in_use = profiles().map(|profile| profile.pattern.as_str());
         let in_use =
             in_use.filter(|pattern| !pattern.is_empty() && Some(*pattern) != self.deferred.as_deref()).collect();
-        self.resolved_in = self.patterns.resolve(&in_use, image).then_some(image.version);
+        self.resolved_in = self.patterns.resolve(&in_use, image, turn.rights.as_ref()).then_some(image.version);
         let subscribed = profiles().flat_map(|profile| self.topics_of(image, profile));
         let topics = match self.resolved_in {
             Some(_) => subscribed.map(|id| (id, image.topics[&id].partitions.len() as i32)).collect(),

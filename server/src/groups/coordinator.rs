@@ -15,6 +15,7 @@ use ringwake_wire::{Epoch, ErrorCode, Offset, PartitionId, Refusal};
 use super::group::Replay;
 use super::records::{self, Change};
 use super::{Group, Members, TOPIC, Turn, Waiter};
+use crate::rights::Rights;
 use crate::shard::{Partition, Shard};
 
 /// A request waits this long for the groups to be read, and is then told to ask again.
@@ -180,6 +181,7 @@ impl Coordinator {
             now_ms: wall_clock_ms(),
             image: &image,
             config,
+            rights: Rights::of_anyone(&self.shard.config),
             has_room,
             wake_at: None,
             changes: vec![],

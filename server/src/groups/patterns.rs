@@ -2,12 +2,16 @@
 //! pattern can be made to take long and the shard has other work.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use regex::{Regex, RegexBuilder};
 use ringwake_controller::Image;
+use ringwake_controller::acl::Acls;
 use ringwake_runtime::now;
 use ringwake_wire::{ErrorCode, Refusal, TopicId};
+
+use crate::rights::Rights;
 
 const MAX_COMPILED_BYTES: usize = 256 << 10;
 const TIME_PER_TURN: Duration = Duration::from_millis(2);
@@ -22,7 +26,11 @@ struct Matching {
 }
 
 #[derive(Default)]
-pub struct Patterns(BTreeMap<String, Matching>);
+pub struct Patterns {
+    by_text: BTreeMap<String, Matching>,
+    /// Those under which the topics were tried.
+    acls: Arc<Acls>,
+}
 
 /// Java writes a literal as `\Q…\E`.
 fn without_quoting(mut rest: &str) -> String {
@@ -54,16 +62,21 @@ pub fn compile(pattern: &str) -> Result<Regex, Refusal> {
 
 impl Patterns {
     pub fn matches(&self, pattern: &str) -> impl Iterator<Item = &TopicId> {
-        self.0.get(pattern).into_iter().flat_map(|matching| &matching.topics)
+        self.by_text.get(pattern).into_iter().flat_map(|matching| &matching.topics)
     }
 
-    /// Works towards the matches of just these patterns. Returns whether it got there.
-    pub fn resolve(&mut self, in_use: &BTreeSet<&str>, image: &Image) -> bool {
+    /// Works towards the matches of just these patterns, among the topics that the asking member may see. Returns
+    /// whether it got there.
+    pub fn resolve(&mut self, in_use: &BTreeSet<&str>, image: &Image, rights: Option<&Rights>) -> bool {
+        let Some(rights) = rights else { return in_use.is_empty() };
+        if !Arc::ptr_eq(&std::mem::replace(&mut self.acls, image.acls.clone()), &image.acls) {
+            self.by_text.clear();
+        }
         let mut deadline = None;
-        self.0.retain(|pattern, _| in_use.contains(pattern.as_str()));
-        self.0.values_mut().for_each(|matching| matching.topics.retain(|id| image.topics.contains_key(id)));
+        self.by_text.retain(|pattern, _| in_use.contains(pattern.as_str()));
+        self.by_text.values_mut().for_each(|matching| matching.topics.retain(|id| image.topics.contains_key(id)));
         for pattern in in_use {
-            let matching = self.0.entry((*pattern).into()).or_default();
+            let matching = self.by_text.entry((*pattern).into()).or_default();
             let places = image.topics.values().map(|topic| (topic.partitions[0].created_in, topic.id));
             let mut untried: Vec<_> = places.filter(|place| Some(*place) > matching.tried_up_to).collect();
             untried.sort();
@@ -71,7 +84,8 @@ impl Patterns {
             // Matching gets its time however long the above took.
             let deadline = *deadline.get_or_insert_with(|| now() + TIME_PER_TURN);
             for place @ (_, id) in untried {
-                matching.topics.extend(regex.is_match(&image.topics[&id].name).then_some(id));
+                let name = &image.topics[&id].name;
+                matching.topics.extend((regex.is_match(name) && rights.may_see(name)).then_some(id));
                 matching.tried_up_to = Some(place);
                 if now() >= deadline {
                     return false;

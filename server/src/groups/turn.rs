@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::records::Change;
 use crate::config::GroupConfig;
+use crate::rights::Rights;
 
 pub struct Turn<'a> {
     pub group_id: &'a str,
@@ -17,6 +18,8 @@ pub struct Turn<'a> {
     pub now_ms: i64,
     pub image: &'a Image,
     pub config: &'a GroupConfig,
+    /// Of whoever caused the event. When time passing did, they are known only if they are everyone's.
+    pub rights: Option<Rights>,
     /// Whether groups may take more memory.
     pub has_room: bool,
     /// The earliest of the deadlines that were set.

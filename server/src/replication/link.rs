@@ -105,7 +105,7 @@ impl Link {
 
     async fn replicate(&self, shard: &Rc<Shard>, heard_at: &Cell<Instant>) -> io::Result<()> {
         let address = shard.image().brokers[&self.key.leader].peer_address.clone();
-        let socket = peer::connect(&address, Destination::Shard(self.key.shard)).await?;
+        let socket = peer::connect(&address, Destination::Shard(self.key.shard), &shard.config.security.trust).await?;
         let purpose = Purpose::Follow { node: shard.config.node, run: shard.run, serial: shard.next_serial() };
         socket.send(peer::encode(&Hello { cluster: shard.cluster, purpose }).finish()).await?;
         self.owed.replace(self.partitions.borrow().iter().map(|id| (*id, Owed::Follow)).collect());

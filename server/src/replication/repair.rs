@@ -109,7 +109,7 @@ async fn fetch(
     id: PartitionId,
     range: Range<Offset>,
 ) -> io::Result<(Option<Epoch>, Vec<Entry>)> {
-    let socket = peer::connect(address, Destination::Shard(owner)).await?;
+    let socket = peer::connect(address, Destination::Shard(owner), &shard.config.security.trust).await?;
     socket.send(peer::encode(&Hello { cluster: shard.cluster, purpose: Purpose::Repair(id, range) }).finish()).await?;
     let mut frame = super::frame_reader(shard).next(&socket).await?;
     let Salvage { first_epoch, batches } = peer::decode(&mut frame.bytes)?;

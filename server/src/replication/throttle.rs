@@ -4,13 +4,14 @@
 //! sync. Brokers that feed the same new replica share its rate equally.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ringwake_controller::Image;
 use ringwake_controller::settings::{FOLLOWER_THROTTLE, LEADER_THROTTLE, Resource};
-use ringwake_runtime::{now, sleep};
+use ringwake_runtime::sleep;
 use ringwake_wire::NodeId;
 
+use crate::rate::Bucket;
 use crate::shard::{Partition, Shard};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -23,12 +24,6 @@ pub struct Throttle {
     follower: NodeId,
     by_leader: bool,
     by_follower: bool,
-}
-
-#[derive(Default)]
-struct Bucket {
-    owed_bytes: f64,
-    looked_at: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -67,7 +62,7 @@ impl Throttle {
     pub fn charge(self, shard: &Shard, bytes: usize) {
         shard.mesh.post(0, move |shard| {
             let buckets = &mut shard.pacer.borrow_mut().buckets;
-            self.buckets().for_each(|key| buckets.entry(key).or_default().owed_bytes += bytes as f64);
+            self.buckets().for_each(|key| buckets.entry(key).or_default().owed += bytes as f64);
         });
     }
 }
@@ -82,10 +77,9 @@ impl Pacer {
                     follower_rate(shard, &image, follower) as f64 / self.feeder_count(&image, follower) as f64
                 }
             };
-            let (bucket, now) = (self.buckets.entry(key).or_default(), now());
-            let elapsed = now - bucket.looked_at.replace(now).unwrap_or(now);
-            bucket.owed_bytes = (bucket.owed_bytes - rate * elapsed.as_secs_f64()).max(-rate * BURST_SECONDS);
-            (least_rate, is_owing) = (least_rate.min(rate), is_owing || bucket.owed_bytes > 0.0);
+            let bucket = self.buckets.entry(key).or_default();
+            bucket.settle(rate, BURST_SECONDS);
+            (least_rate, is_owing) = (least_rate.min(rate), is_owing || bucket.owed > 0.0);
         }
         (!is_owing).then_some((least_rate * BURST_SECONDS) as usize)
     }

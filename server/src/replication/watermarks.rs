@@ -26,7 +26,7 @@ pub async fn all_watermarks(shard: &Shard) -> BTreeMap<PartitionId, Offset> {
 }
 
 async fn ask(shard: &Shard, address: &Address, index: usize) -> io::Result<Vec<(PartitionId, Offset)>> {
-    let socket = peer::connect(address, Destination::Shard(index)).await?;
+    let socket = peer::connect(address, Destination::Shard(index), &shard.config.security.trust).await?;
     socket.send(peer::encode(&Hello { cluster: shard.cluster, purpose: Purpose::Watermarks }).finish()).await?;
     peer::decode(&mut super::frame_reader(shard).next(&socket).await?.bytes)
 }

@@ -36,6 +36,8 @@ pub use read::{Read, ReadOutcome, Reader, Watcher};
 use crate::metrics::Tallies;
 use crate::policy::Policy;
 use crate::policy::broker_number;
+use crate::quotas::Spending;
+use crate::rate::Warnings;
 use crate::replication::{self, Feed, Link, LinkKey, Pacer};
 use crate::{Config, ShardMetrics};
 
@@ -66,6 +68,8 @@ pub struct Budgets {
     pub fetch_sessions: Rc<Budget>,
     /// Members and committed offsets.
     pub groups: Rc<Budget>,
+    /// Held while a password is hashed, and for as long again.
+    pub hashing: Rc<Budget>,
 }
 
 impl Budgets {
@@ -97,7 +101,9 @@ pub struct Shard {
     pub feeds: RefCell<Vec<Weak<Feed>>>,
     /// Only the first shard's is used, for the whole broker.
     pub pacer: RefCell<Pacer>,
+    pub spending: RefCell<Spending>,
     pub tallies: RefCell<Tallies>,
+    pub warnings: Warnings,
     store: Rc<Store>,
     image: RefCell<Arc<Image>>,
     /// Those that have been asked for since the image last changed.
@@ -134,7 +140,7 @@ impl Shard {
             cluster,
             run,
             mesh: Mesh::new(seat),
-            controller: ControllerClient::new(config.network.voters.clone()),
+            controller: ControllerClient::new(config.network.voters.clone(), &config.security.trust),
             budgets: Budgets {
                 requests: budget(3),
                 overdraft: Budget::new(1),
@@ -142,13 +148,16 @@ impl Shard {
                 receive_chunks: budget(1),
                 uncommitted: budget(1),
                 fetch_sessions: budget(1),
+                hashing: Budget::new(1),
                 groups: Budget::new(config.groups.memory_bytes / config.shards.len()),
             },
             producer_ids: RefCell::default(),
             links: RefCell::default(),
             feeds: RefCell::default(),
             pacer: RefCell::default(),
+            spending: RefCell::default(),
             tallies: RefCell::default(),
+            warnings: Warnings::default(),
             store: Store::start(&partitions, journal, config.shard_memory(4), metrics.copied_bytes.clone()),
             image: RefCell::default(),
             policies: RefCell::default(),

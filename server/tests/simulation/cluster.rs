@@ -86,6 +86,7 @@ impl Sim {
                 .set("journal.bytes", 256 << 10)
                 .set("memory.bytes", shards << 20)
                 .set("log.segment.bytes", 256 << 10);
+            properties.set("cluster.secret", "the simulation's own");
             properties.set("metadata.log.max.records.between.snapshots", 16);
             for (key, value) in settings {
                 properties.set(key, value.split('|').cycle().nth(id - 1).unwrap());

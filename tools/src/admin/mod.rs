@@ -1,5 +1,6 @@
 //! The commands that work on a running cluster. They speak the Kafka protocol.
 
+mod acl;
 mod config;
 mod consume;
 pub(crate) mod group;
@@ -12,6 +13,7 @@ mod produce;
 pub(crate) mod session;
 mod status;
 mod topic;
+mod user;
 
 use clap::{Args, Subcommand};
 
@@ -36,6 +38,10 @@ pub enum Command {
     Broker(Family<members::BrokerCommand>),
     /// Change who votes in the controller quorum
     Voter(Family<members::VoterCommand>),
+    /// Manage the users who log in with a password
+    User(Family<user::Command>),
+    /// Grant, deny and list rights
+    Acl(Family<acl::Command>),
     /// Copy records, topic settings and group offsets to a directory, or check such a copy
     Backup(Single<backup::BackupOptions>),
     /// Put a backup into an empty cluster, at the same offsets
@@ -77,12 +83,14 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             Command::Group(given) => group::run(&given.access.connect().await?, given.command).await,
             Command::Config(given) => config::run(&given.access.connect().await?, given.command).await,
             Command::Cluster(Family { command, access }) => match command {
-                ClusterCommand::Status(options) => status::run(&Session::new(access), options).await,
+                ClusterCommand::Status(options) => status::run(&Session::new(access)?, options).await,
                 ClusterCommand::Balance(options) => moves::balance(&access.connect().await?, options).await,
                 ClusterCommand::Moves(options) => moves::show(&access.connect().await?, options).await,
             },
             Command::Broker(given) => members::run_broker(&given.access.connect().await?, given.command).await,
             Command::Voter(given) => members::run_voter(&given.access.connect().await?, given.command).await,
+            Command::User(given) => user::run(&given.access.connect().await?, given.command).await,
+            Command::Acl(given) => acl::run(&given.access.connect().await?, given.command).await,
             Command::Backup(given) => backup::back_up(given.access, given.options).await,
             Command::Restore(given) => backup::restore(given.access, given.options).await,
         }

@@ -12,7 +12,7 @@ use kafka_protocol::messages::{
 use ringwake_runtime::net::Address;
 use ringwake_wire::client::ClientError;
 use ringwake_wire::codec::{id_text, topic_name};
-use ringwake_wire::{NodeId, Refusal};
+use ringwake_wire::{ErrorCode, NodeId, Refusal};
 
 use super::session::{Session, check};
 
@@ -109,7 +109,10 @@ impl Session {
         cluster.refresh(&[]).await?;
         // Moves come first: one that ends meanwhile is then still shown, and none is missed.
         let moves = cluster.ask_any(LOOK_TIMEOUT, |_| ListPartitionReassignmentsRequest::default()).await?;
-        check(moves.error_code, &moves.error_message)?;
+        // A user who may not describe the cluster still sees its own topics.
+        if moves.error_code != ErrorCode::ClusterAuthorizationFailed.code() {
+            check(moves.error_code, &moves.error_message)?;
+        }
         let describe =
             |version| DescribeClusterRequest::default().with_include_fenced_brokers(version >= FENCED_BROKERS_FROM);
         let described = cluster.ask_any(LOOK_TIMEOUT, describe).await?;

@@ -76,7 +76,9 @@ pub async fn run(session: &Session, options: Options) -> anyhow::Result<()> {
         "the partitions of {topic} are 0 to {}",
         partitions - 1
     );
-    let settings = session.retry(async || session.cluster.settings(Owner::Topic(topic)).await).await?;
+    // Whoever may only write cannot read the settings.
+    let settings =
+        session.retry(async || session.cluster.settings(Owner::Topic(topic)).await).await.unwrap_or_default();
     let max_batch_bytes =
         settings.get("max.message.bytes").and_then(|setting| setting.value.parse().ok()).unwrap_or(1 << 20);
     let (delivery, noted) = (Delivery { progress: account.progress.clone(), ..Acks::All.into() }, account.clone());

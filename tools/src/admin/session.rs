@@ -10,6 +10,7 @@ use ringwake_runtime::net::Address;
 use ringwake_wire::client::{ClientError, Cluster, PartitionInfo};
 use ringwake_wire::{ErrorCode, Refusal};
 
+use crate::client_file::{Client, ClientFile};
 use crate::exit::Exit;
 use crate::output::Output;
 use crate::units;
@@ -22,10 +23,12 @@ pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Common options")]
 pub struct Access {
-    /// Brokers of the cluster
+    /// Brokers of the cluster [default: the file's, or 127.0.0.1:9092]
     #[arg(short, long, global = true, value_name = "HOST:PORT,...", value_delimiter = ',')]
-    #[arg(env = "RINGWAKE_BOOTSTRAP_SERVER", default_value = "127.0.0.1:9092")]
+    #[arg(env = "RINGWAKE_BOOTSTRAP_SERVER")]
     bootstrap_server: Vec<Address>,
+    #[command(flatten)]
+    file: ClientFile,
     /// How long to go on trying while the cluster cannot do something
     #[arg(long, global = true, value_name = "TIME", default_value = "30s", value_parser = units::duration)]
     timeout: Duration,
@@ -45,7 +48,7 @@ pub struct Session {
 
 impl Access {
     pub async fn connect(self) -> anyhow::Result<Session> {
-        let session = Session::new(self);
+        let session = Session::new(self)?;
         session.reach().await.map(|()| session)
     }
 }
@@ -56,21 +59,31 @@ pub fn check(code: i16, message: &Option<StrBytes>) -> Result<(), Refusal> {
 }
 
 impl Session {
-    pub fn new(access: Access) -> Self {
-        Self {
-            cluster: Cluster::new(access.bootstrap_server.clone()),
+    pub fn new(mut access: Access) -> anyhow::Result<Self> {
+        let Client { mut bootstrap, security } = access.file.read(&access.bootstrap_server)?;
+        bootstrap.extend(bootstrap.is_empty().then(|| Address::new("127.0.0.1", 9092)));
+        access.bootstrap_server = bootstrap.clone();
+        Ok(Self {
+            cluster: Cluster::secured(bootstrap, security),
             output: access.output,
             patience: access.timeout,
             access,
-        }
+        })
     }
 
     pub async fn reach(&self) -> anyhow::Result<()> {
         let listed: Vec<_> = self.access.bootstrap_server.iter().map(Address::to_string).collect();
         let limit = self.patience.min(CONNECT_PATIENCE * listed.len() as u32);
-        let unreachable =
-            || Exit::Unreachable(format!("no broker answers at {} (see --bootstrap-server)", listed.join(",")));
-        Cluster::retry(limit, async || self.cluster.refresh(&[]).await).await.with_context(unreachable)
+        let unreachable = || {
+            Exit::Unreachable(format!(
+                "no broker answers at {} (see --bootstrap-server, and --command-config for TLS and SASL)",
+                listed.join(",")
+            ))
+        };
+        match Cluster::retry(limit, async || self.cluster.refresh(&[]).await).await {
+            Err(error) if error.is_retriable() => Err(error).with_context(unreachable),
+            outcome => Ok(outcome?),
+        }
     }
 
     pub async fn retry<T>(&self, attempt: impl AsyncFn() -> Result<T, ClientError>) -> Result<T, ClientError> {
@@ -111,6 +124,9 @@ impl Session {
     /// A broker may hear of a new topic a moment after the one that created it.
     pub async fn partitions(&self, topic: &str) -> anyhow::Result<Vec<PartitionInfo>> {
         match Cluster::retry(CONNECT_PATIENCE / 4, async || self.cluster.describe(topic).await).await {
+            Err(ClientError::Refused(refusal)) if refusal.kind() == ErrorCode::TopicAuthorizationFailed => {
+                Err(refusal.into())
+            }
             Err(ClientError::Refused(_)) => {
                 anyhow::bail!("there is no topic {topic:?}; `ringwake topic list` names those there are")
             }

@@ -70,7 +70,10 @@ async fn watch(session: &Session) -> anyhow::Result<()> {
 
 async fn status(session: &Session) -> anyhow::Result<Value> {
     session.reach().await?;
-    let quorum = session.quorum().await.ok();
+    let quorum = match session.quorum().await {
+        Err(error) if !error.is_retriable() => return Err(error.into()),
+        quorum => quorum.ok(),
+    };
     let (overview, sizes) = join(session.overview(), session.sizes()).await;
     let overview = overview?;
     let mut partitions = ailing_partitions(session, &overview).await;

@@ -190,11 +190,18 @@ async fn describe(session: &Session, name: &str) -> anyhow::Result<()> {
             "moving_to": moving.as_ref().map(|moving| &moving.to),
         })
     });
-    let settings = session.retry(async || session.cluster.settings(Owner::Topic(name)).await).await?;
-    let own =
-        settings.into_iter().filter(|(_, setting)| setting.is_own).map(|(name, setting)| (name, json!(setting.value)));
+    let settings = match session.retry(async || session.cluster.settings(Owner::Topic(name)).await).await {
+        Err(ClientError::Refused(refusal)) if refusal.kind() == ErrorCode::TopicAuthorizationFailed => None,
+        settings => Some(settings?),
+    };
+    let is_shown = settings.is_some();
+    let own = settings
+        .into_iter()
+        .flatten()
+        .filter(|(_, setting)| setting.is_own)
+        .map(|(name, setting)| (name, json!(setting.value)));
     session.output.show(
-        &json!({"topic": name, "id": topic.id, "settings": Map::from_iter(own), "partitions": Vec::from_iter(rows)}),
+        &json!({"topic": name, "id": topic.id, "settings": is_shown.then(|| Map::from_iter(own)), "partitions": Vec::from_iter(rows)}),
     );
     Ok(())
 }

@@ -10,6 +10,7 @@ use ringwake_runtime::timeout;
 use ringwake_wire::client::Cluster;
 
 use super::parse_run_time;
+use crate::client_file::{Client, ClientFile};
 use crate::signals::stop_on_signal;
 use crate::units;
 
@@ -20,8 +21,10 @@ const MAX_BATCHES_PER_SECOND: u64 = 1000;
 #[derive(clap::Args)]
 pub struct Options {
     /// The cluster
-    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',', required = true)]
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
     bootstrap_server: Vec<Address>,
+    #[command(flatten)]
+    file: ClientFile,
     /// Messages per second
     #[arg(long, value_name = "N", default_value = "5k", value_parser = units::within(units::count, 1..=100_000))]
     rate: u64,
@@ -30,8 +33,10 @@ pub struct Options {
     duration: Duration,
 }
 
-pub fn run(Options { bootstrap_server, rate, duration }: Options) -> anyhow::Result<()> {
-    let (stop, cluster) = (stop_on_signal()?, Cluster::new(bootstrap_server));
+pub fn run(Options { bootstrap_server, file, rate, duration }: Options) -> anyhow::Result<()> {
+    let Client { bootstrap, security } = file.read(&bootstrap_server)?;
+    anyhow::ensure!(!bootstrap.is_empty(), "name the cluster with --bootstrap-server");
+    let (stop, cluster) = (stop_on_signal()?, Cluster::secured(bootstrap, security));
     let check = async move {
         let usual = Plan::default();
         let check = async |topic: &str| {

@@ -9,9 +9,11 @@ use ringwake_bench::load::Stage;
 use ringwake_bench::report::Setting;
 use ringwake_runtime::mesh::Switch;
 use ringwake_runtime::net::Address;
-use ringwake_wire::client::{Cluster, Owner};
+use ringwake_server::config::is_secret;
+use ringwake_wire::client::{Cluster, Owner, Security};
 
 use super::host::{Machine, hardware};
+use crate::client_file::ClientFile;
 use crate::local_cluster::{LocalCluster, Ports};
 use crate::serve::parse_override;
 use crate::serve::raise_open_file_limit;
@@ -23,6 +25,8 @@ pub struct Target {
     /// Measure this cluster instead of starting one
     #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
     pub bootstrap_server: Vec<Address>,
+    #[command(flatten)]
+    file: ClientFile,
     /// Report the CPU and memory of these processes, if that cluster's brokers are on this machine
     #[arg(long, value_name = "PID,...", value_delimiter = ',', requires = "bootstrap_server")]
     broker_pid: Vec<i32>,
@@ -39,6 +43,15 @@ pub struct Target {
     /// End a run before its replicas take this much [default: for brokers on this machine, a third of the free space]
     #[arg(long, value_name = "SIZE", value_parser = units::bytes)]
     disk_limit: Option<u64>,
+}
+
+/// Reports are passed around, and record the command.
+fn without_secret(argument: &str) -> String {
+    let setting = argument.trim_start_matches("--override=");
+    match setting.split_once('=') {
+        Some((key, value)) if is_secret(key) => format!("{}HIDDEN", &argument[..argument.len() - value.len()]),
+        _ => argument.into(),
+    }
 }
 
 impl Target {
@@ -61,6 +74,9 @@ impl Target {
         work: impl AsyncFnOnce(&Stage<'_>) -> anyhow::Result<T> + 'static,
     ) -> anyhow::Result<(T, Setting)> {
         raise_open_file_limit();
+        // A file named in the environment must never send a benchmark to a cluster by itself.
+        let security =
+            if self.bootstrap_server.is_empty() { Security::default() } else { self.file.read(&[])?.security };
         // The brokers are dropped before their directory is.
         let (mut _directory, mut own) = (None, None);
         if self.bootstrap_server.is_empty() {
@@ -84,7 +100,7 @@ impl Target {
         let (machine, stop) = (Rc::new(Machine::new(own, &self.broker_pid, after_backlog)?), stop.clone());
         let host = machine.clone();
         let outcome = ringwake_runtime::run(async move {
-            let cluster = Cluster::new(bootstrap);
+            let cluster = Cluster::secured(bootstrap, security);
             ringwake_bench::connect(&cluster).await?;
             let brokers = cluster.brokers();
             // Not every broker or user can describe settings.
@@ -94,7 +110,7 @@ impl Target {
                 .unwrap_or_default();
             let changed = settings.into_iter().filter(|(_, setting)| !setting.is_default);
             let arguments: Vec<_> =
-                std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned()).collect();
+                std::env::args_os().skip(1).map(|argument| without_secret(&argument.to_string_lossy())).collect();
             let setting = Setting {
                 command: format!("ringwake {}", shlex::try_join(arguments.iter().map(String::as_str))?),
                 hardware: hardware(),

@@ -39,6 +39,7 @@ macro_rules! areas {
 }
 
 areas! {
+    access: Alone,
     broker_settings: Alone,
     classic_groups: Together,
     cluster: Together,

@@ -30,7 +30,7 @@ for node in 1 2 3; do
     ip netns exec "$host" "$ringwake" serve --override "node.id=$node" --override "log.dirs=$work/$node" \
         --override "listeners=PLAINTEXT://10.77.0.$node:9092,CONTROLLER://10.77.0.$node:9093" \
         --override controller.quorum.bootstrap.servers=10.77.0.1:9093,10.77.0.2:9093,10.77.0.3:9093 \
-        2>"$work/$node.log" &
+        --override "cluster.secret=only for $work" 2>"$work/$node.log" &
     started+=($!)
 done
 

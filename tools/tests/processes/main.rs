@@ -10,6 +10,7 @@ mod librdkafka;
 mod log;
 mod moves;
 mod running;
+mod tls;
 mod zero_copy;
 
 use std::path::Path;

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use ringwake_wire::{Refusal, TopicId};
 
 use super::Active;
+use crate::acl::Acl;
 use crate::protocol::{
-    AlterSettings, CreateTopics, Decided, DeleteTopics, ElectLeaders, GrowTopics, Reassign, RemoveBroker,
+    AlterSettings, ChangeAccess, CreateTopics, Decided, DeleteAcls, DeleteTopics, ElectLeaders, GrowTopics, Reassign,
+    RemoveBroker,
 };
 use crate::raft::metrics;
 use crate::{Image, Record, Topic, decide};
@@ -57,6 +59,14 @@ impl Active {
             (records, outcomes)
         });
         deciding.await
+    }
+
+    pub async fn change_access(&self, request: &ChangeAccess) -> Option<Decided<()>> {
+        self.decide_each(request.validate_only, |image| decide::change_access(image, &request.changes)).await
+    }
+
+    pub async fn delete_acls(&self, DeleteAcls(filters): &DeleteAcls) -> Option<Decided<Vec<Acl>>> {
+        self.decide_each(false, |image| decide::delete_acls(image, filters)).await
     }
 
     pub async fn reassign(&self, request: &Reassign) -> Option<Decided<()>> {

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use openraft::ReadPolicy;
 use ringwake_runtime::sync::{Budget, Event};
-use ringwake_runtime::{now, random_u128, sleep, spawn, timeout};
+use ringwake_runtime::{now, random, random_u128, sleep, spawn, timeout};
 use ringwake_wire::{BrokerEpoch, NodeId, ProducerId};
 use uuid::Uuid;
 
@@ -23,7 +23,7 @@ use crate::decide::{self, Registration};
 use crate::protocol::{ChangeIsrs, Fitness, Heartbeat, Registered, Update};
 use crate::raft::{Applied, Proposal, Raft};
 use crate::sessions::Sessions;
-use crate::{Defaults, Image, Record};
+use crate::{Image, Record, Trust, VoterConfig};
 use report::report;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -36,6 +36,7 @@ const PRODUCER_ID_BLOCK: i64 = 1000;
 pub struct Active {
     raft: Raft,
     applied: Rc<Applied>,
+    trust: Arc<Trust>,
     turn: Rc<Budget>,
     /// Held while the set of voters changes.
     quorum_turn: Rc<Budget>,
@@ -50,11 +51,12 @@ impl Active {
     pub async fn take_over(
         raft: Raft,
         applied: Rc<Applied>,
-        defaults: Defaults,
+        config: &VoterConfig,
         predecessor: Option<(NodeId, Instant)>,
     ) -> Option<Rc<Self>> {
         raft.ensure_linearizable(ReadPolicy::ReadIndex).await.ok()?;
-        let session_timeout = defaults.session_timeout;
+        let (defaults, trust, session_timeout) =
+            (config.defaults, config.trust.clone(), config.defaults.session_timeout);
         let mut sessions = Sessions::new(session_timeout, now());
         if let Some((node, heard_at)) = predecessor
             && let Some(broker) = applied.image().brokers.get(&node)
@@ -66,6 +68,7 @@ impl Active {
         let active = Self {
             raft,
             applied,
+            trust,
             turn,
             quorum_turn: Budget::new(1),
             sessions,
@@ -73,7 +76,12 @@ impl Active {
             sessions_changed,
             probing,
         };
-        let founding = |image: &Image| image.cluster.is_none().then(|| Record::Founded(Uuid::from_u128(random_u128())));
+        let founding = |image: &Image| {
+            image
+                .cluster
+                .is_none()
+                .then(|| Record::Founded { cluster: Uuid::from_u128(random_u128()), decoy_seed: random() })
+        };
         active
             .decide(|image| (founding(image).into_iter().chain(decide::set_defaults(image, defaults)).collect(), ()))
             .await?;
@@ -139,7 +147,7 @@ impl Active {
         }
         let active = self.clone();
         let check = async move {
-            let (found, run) = (probe(&broker.peer_address).await, (node, broker.epoch));
+            let (found, run) = (probe(&broker.peer_address, &active.trust).await, (node, broker.epoch));
             active.probing.borrow_mut().remove(&node);
             match found {
                 Probe::Silent => {}

@@ -14,11 +14,6 @@ use crate::client::{Probe, probe};
 use crate::protocol::{ChangeVoters, Decided, JoinQuorum, Quorum, QuorumVoter, Status, VoterStatus};
 use crate::raft::{VoterId, VoterInfo, metrics};
 
-async fn voter_at(address: &Address) -> Option<VoterStatus> {
-    let Probe::Answered(Status { voter, .. }) = probe(address).await else { return None };
-    voter
-}
-
 impl Active {
     pub async fn describe_quorum(&self, config: &VoterConfig) -> Option<Quorum> {
         self.holds_lease().await.then_some(())?;
@@ -41,6 +36,11 @@ impl Active {
         Some(Quorum { leader: leader.node, term: metrics.current_term, committed_entries, voters })
     }
 
+    async fn voter_at(&self, address: &Address) -> Option<VoterStatus> {
+        let Probe::Answered(Status { voter, .. }) = probe(address, &self.trust).await else { return None };
+        voter
+    }
+
     fn voters(&self) -> BTreeSet<VoterId> {
         metrics(&self.raft).membership_config.get_joint_config().last().cloned().unwrap_or_default()
     }
@@ -50,7 +50,7 @@ impl Active {
         if !self.voters().iter().any(|voter| voter.node == id.node) {
             return Some(None);
         }
-        voter_at(&info.address).await.filter(|found| found.id == *id)?;
+        self.voter_at(&info.address).await.filter(|found| found.id == *id)?;
         self.admit(*id, info.clone()).await.map(Some)
     }
 
@@ -73,7 +73,7 @@ impl Active {
             |id: &VoterId| id.node == request.node && [id.directory, Default::default()].contains(&request.directory);
         let (node, refuse) = (request.node, |code, reason: String| Err(Refusal::new(code, reason)));
         let outcome = match (&request.address, self.voters().into_iter().find(|voter| voter.node == node)) {
-            (Some(address), present) => match voter_at(address).await.filter(|found| is_meant(&found.id)) {
+            (Some(address), present) => match self.voter_at(address).await.filter(|found| is_meant(&found.id)) {
                 Some(found) if present == Some(found.id) => Ok(()),
                 _ if present.is_some() => refuse(ErrorCode::DuplicateVoter, format!("node {node} is a voter already")),
                 Some(found) if found.cluster.is_some() && found.cluster != self.applied.image().cluster => refuse(
@@ -98,7 +98,7 @@ impl Active {
         let (membership, mut staying) = (metrics(&self.raft).membership_config, self.voters());
         staying.remove(&id);
         let answers = staying.iter().map(async |id| {
-            voter_at(&config.address_of(*id, membership.get_node(id)?))
+            self.voter_at(&config.address_of(*id, membership.get_node(id)?))
                 .await
                 .map(|found| found.id)
                 .filter(|found| found == id)

@@ -18,6 +18,15 @@ pub fn report(before: &Image, records: &[Record]) {
                 tracing::info!("created topic {} with {} partitions", topic.name, topic.partitions.len())
             }
             Record::TopicDeleted(id) => tracing::info!("deleted topic {}", before.topics[id].name),
+            Record::Credential(user, hash, new) => {
+                tracing::info!(
+                    "{} the {} credential of {user:?}",
+                    if new.is_some() { "set" } else { "deleted" },
+                    hash.mechanism()
+                )
+            }
+            Record::Acl(acl, is_present) => tracing::info!("{} {acl:?}", if *is_present { "added" } else { "removed" }),
+            Record::Quota(entity, direction, rate) => tracing::info!("the {direction} of {entity:?} is now {rate:?}"),
             Record::BrokerRemoved(node) => tracing::info!("broker {node} is removed"),
             Record::Partition(id, after) => {
                 let (topic, was) = before.partition(*id).expect("decided on this image");
@@ -33,7 +42,7 @@ pub fn report(before: &Image, records: &[Record]) {
                     unlisted += 1;
                 }
             }
-            Record::Founded(_) | Record::Defaults(_) | Record::NextProducerId(_) => {}
+            Record::Founded { .. } | Record::Defaults(_) | Record::NextProducerId(_) => {}
         }
     }
     if unlisted > 0 {

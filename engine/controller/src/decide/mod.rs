@@ -1,5 +1,6 @@
 //! The controller's rules: plain functions from an image and a request to the records that answer it.
 
+mod access;
 mod brokers;
 mod election;
 mod isr;
@@ -8,6 +9,7 @@ mod reassignment;
 mod settings;
 mod topics;
 
+pub use access::{AccessChange, change_access, delete_acls};
 pub use brokers::{Registration, register, remove_broker, set_defaults, set_fenced};
 pub use election::{Election, elect};
 pub use isr::change_isrs;

@@ -86,7 +86,7 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Link;
 
     async fn new_client(&mut self, target: VoterId, info: &VoterInfo) -> Link {
-        Link(target, Channel::new(self.0.address_of(target, info)))
+        Link(target, Channel::new(self.0.address_of(target, info), &self.0.trust))
     }
 }
 

@@ -93,6 +93,8 @@ impl Voter {
             Request::Reassign(request) => answer(active.reassign(request).await),
             Request::RemoveBroker(request) => answer(active.remove_broker(request).await),
             Request::ChangeVoters(request) => answer(active.change_voters(request, &self.config).await),
+            Request::ChangeAccess(request) => answer(active.change_access(request).await),
+            Request::DeleteAcls(request) => answer(active.delete_acls(request).await),
             Request::DescribeQuorum(_) => answer(active.describe_quorum(&self.config).await),
             Request::AllocateProducerIds(_) => answer(active.allocate_producer_ids().await),
             Request::JoinQuorum(request) => answer(active.join_quorum(request).await),

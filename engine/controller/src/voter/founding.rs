@@ -34,7 +34,7 @@ impl Voter {
     pub(super) async fn become_voter(&self) -> Result<(), String> {
         let (voters, began, mut told) = (&self.config.voters, now(), false);
         let is_voter = |metrics: &RaftMetrics<Types>| metrics.membership_config.voter_ids().any(|id| id == self.id);
-        let controller = ControllerClient::new(voters.clone());
+        let controller = ControllerClient::new(voters.clone(), &self.config.trust);
         while !is_voter(&metrics(&self.raft)) {
             let answered = self.ask_voters().await;
             let own = answered.iter().find(|(_, status)| status.id == self.id).map(|(info, _)| info.clone());
@@ -53,7 +53,9 @@ impl Voter {
             }
             if now() > began + WAITING_NOTICE_AFTER && !std::mem::replace(&mut told, true) {
                 let list = voters.iter().map(Address::to_string).collect::<Vec<_>>().join(", ");
-                tracing::warn!("waiting for the voters at {list}: a new cluster is founded when all are up and empty");
+                tracing::warn!(
+                    "waiting for the voters at {list}: a new cluster is founded when all are up, empty and secured alike"
+                );
             }
             timeout(RETRY_PAUSE * if told { 10 } else { 1 }, self.wait_for(is_voter)).await;
         }
@@ -84,10 +86,13 @@ impl Voter {
     /// The voters that answer, this one included.
     pub(super) async fn ask_voters(&self) -> Vec<(VoterInfo, VoterStatus)> {
         let voters = &self.config.voters;
-        let answered = voters.iter().zip(join_all(voters.iter().map(probe)).await).filter_map(|(address, probe)| {
-            let Probe::Answered(Status { voter: Some(status), .. }) = probe else { return None };
-            Some((VoterInfo { address: address.clone(), is_broker: status.is_broker }, status))
-        });
+        let answered = voters
+            .iter()
+            .zip(join_all(voters.iter().map(|address| probe(address, &self.config.trust))).await)
+            .filter_map(|(address, probe)| {
+                let Probe::Answered(Status { voter: Some(status), .. }) = probe else { return None };
+                Some((VoterInfo { address: address.clone(), is_broker: status.is_broker }, status))
+            });
         answered.collect()
     }
 }

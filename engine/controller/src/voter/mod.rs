@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use openraft::async_runtime::WatchReceiver;
@@ -21,10 +22,10 @@ use uuid::Uuid;
 
 pub use connection::serve_connection;
 
-use crate::Defaults;
 use crate::active::Active;
 use crate::client::{Probe, probe};
 use crate::raft::{self, Applied, Raft, Types, VoterId, VoterInfo, metrics};
+use crate::{Defaults, Trust};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 const HANDOVER_TIMEOUT: Duration = Duration::from_millis(500);
@@ -38,6 +39,7 @@ pub struct VoterConfig {
     /// The voters whose ids are configured. These addresses take the place of those at founding.
     pub addresses: BTreeMap<NodeId, Address>,
     pub defaults: Defaults,
+    pub trust: Arc<Trust>,
     /// The log is snapshotted after this many entries.
     pub snapshot_interval: u64,
 }
@@ -143,8 +145,7 @@ impl Voter {
             let RaftMetrics { vote, membership_config, .. } = metrics(&self.raft);
             let lead = async {
                 let (raft, applied) = (self.raft.clone(), self.applied.clone());
-                let Some(active) = Active::take_over(raft, applied, self.config.defaults, self.last_leader.get()).await
-                else {
+                let Some(active) = Active::take_over(raft, applied, &self.config, self.last_leader.get()).await else {
                     return sleep(RETRY_PAUSE).await;
                 };
                 tracing::info!(event = "controller_election", "node {} is the active controller", self.id.node);
@@ -169,7 +170,7 @@ impl Voter {
         let Some(address) = self.other_leader() else { return };
         let others: Vec<_> = membership_config.voter_ids().filter(|id| *id != leader).collect();
         let Some(place) = others.iter().position(|id| *id == self.id) else { return };
-        if !matches!(probe(&address).await, Probe::Refused) {
+        if !matches!(probe(&address, &self.config.trust).await, Probe::Refused) {
             return;
         }
         // Acts as if the leader had resigned in favour of the first other voter, which ends its lease here.

@@ -24,6 +24,7 @@ struct File(Arc<std::fs::File>, OpenMode);
 pub async fn open(path: PathBuf, mode: OpenMode) -> io::Result<Box<dyn platform::File>> {
     let file = unblock(move || {
         let mut options = std::fs::OpenOptions::new();
+        options.mode(0o600);
         options.read(true).write(mode != OpenMode::ReadOnly).create(mode.creates()).truncate(mode == OpenMode::Replace);
         match options.clone().custom_flags(libc::O_DIRECT).open(&path) {
             // This file system has no direct I/O. Writes are flushed all the same.

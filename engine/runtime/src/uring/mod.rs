@@ -7,6 +7,7 @@ mod ring;
 use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
@@ -114,7 +115,7 @@ impl Platform for Linux {
 
     fn change_names(&self, change: NameChange) -> Pending<()> {
         unblock(move || match change {
-            NameChange::CreateDirectory(path) => std::fs::create_dir(path),
+            NameChange::CreateDirectory(path) => std::fs::DirBuilder::new().mode(0o700).create(path),
             NameChange::Rename(from, to) => std::fs::rename(from, to),
             NameChange::RemoveFile(path) => std::fs::remove_file(path),
             NameChange::RemoveTree(path) => std::fs::remove_dir_all(path),
@@ -169,7 +170,7 @@ impl platform::Bell for Bell {
 }
 
 /// Runs a rare blocking call, such as a rename or a name lookup, on a helper thread.
-fn unblock<T: Send + 'static>(call: impl FnOnce() -> io::Result<T> + Send + 'static) -> Pending<T> {
+pub fn unblock<T: Send + 'static>(call: impl FnOnce() -> io::Result<T> + Send + 'static) -> Pending<T> {
     use platform::Bell as _;
     async move {
         let done = Arc::new(Bell::new()?);

@@ -19,7 +19,7 @@ use ringwake_runtime::net::Address;
 use ringwake_runtime::sync::Budget;
 use ringwake_runtime::{now, sleep, timeout};
 
-use super::{ClientError, Connection};
+use super::{ClientError, Connection, Security};
 use crate::batch::Sequence;
 use crate::codec::{malformed, text, topic_name};
 use crate::{Epoch, NodeId, ProducerId, Refusal};
@@ -55,6 +55,7 @@ struct Link {
 
 pub struct Cluster {
     bootstrap: Vec<Address>,
+    security: Security,
     brokers: RefCell<BTreeMap<NodeId, Address>>,
     topics: RefCell<BTreeMap<String, Vec<PartitionInfo>>>,
     links: RefCell<BTreeMap<(Address, Purpose), Rc<Link>>>,
@@ -71,14 +72,18 @@ enum Purpose {
 
 impl Cluster {
     pub fn new(bootstrap: Vec<Address>) -> Rc<Self> {
+        Self::secured(bootstrap, Security::default())
+    }
+
+    pub fn secured(bootstrap: Vec<Address>, security: Security) -> Rc<Self> {
         assert!(!bootstrap.is_empty());
         let (brokers, topics, links, asked) = Default::default();
-        Rc::new(Self { bootstrap, brokers, topics, links, asked })
+        Rc::new(Self { bootstrap, security, brokers, topics, links, asked })
     }
 
     /// Another client of the same cluster, which knows what this one knows and has connections of its own.
     pub fn fork(&self) -> Rc<Self> {
-        let other = Self::new(self.bootstrap.clone());
+        let other = Self::secured(self.bootstrap.clone(), self.security.clone());
         other.brokers.replace(self.brokers.borrow().clone());
         other.topics.replace(self.topics.borrow().clone());
         other
@@ -127,7 +132,7 @@ impl Cluster {
         let usable = link.connection.borrow().clone().filter(|connection| !connection.is_broken());
         let connection = match usable {
             Some(connection) => connection,
-            None => Rc::new(Connection::open(&address).await?),
+            None => Rc::new(Connection::open_with(&address, &self.security).await?),
         };
         link.connection.replace(Some(connection.clone()));
         Ok(connection)
@@ -141,7 +146,9 @@ impl Cluster {
     ) -> io::Result<R::Response> {
         let silent = || io::Error::new(io::ErrorKind::TimedOut, format!("{address} did not answer in {limit:?}"));
         let connecting = self.connect(address.clone(), Purpose::Questions);
-        let connection = timeout(limit, connecting).await.ok_or_else(silent)??;
+        // A handshake and a login take several more round trips.
+        let is_plain = self.security.tls.is_none() && self.security.login.is_none();
+        let connection = timeout(if is_plain { limit } else { limit * 4 }, connecting).await.ok_or_else(silent)??;
         let answer = timeout(limit, connection.call(&build(connection.version::<R>()))).await;
         answer.unwrap_or_else(|| {
             connection.abandon(&silent().to_string());

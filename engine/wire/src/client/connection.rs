@@ -4,18 +4,21 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_channel::oneshot;
-use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
+use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, SaslAuthenticateRequest, SaslHandshakeRequest};
 use kafka_protocol::protocol::Request;
 use ringwake_runtime::net::{Address, Socket};
 use ringwake_runtime::sync::{Event, race};
-use ringwake_runtime::{Task, spawn, timeout};
+use ringwake_runtime::tls::Tls;
+use ringwake_runtime::{Task, random_u128, spawn, timeout};
 
-use crate::codec::{decode_response, encode_request};
+use crate::codec::{decode_response, encode_request, text};
 use crate::frame::FrameReader;
+use crate::sasl::{Client, Login};
 
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -23,12 +26,19 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const LAST_VERSIONS_WITH_NAMES: [(ApiKey, i16); 4] =
     [(ApiKey::Produce, 12), (ApiKey::Fetch, 12), (ApiKey::OffsetCommit, 9), (ApiKey::OffsetFetch, 7)];
 
+#[derive(Clone, Debug, Default)]
+pub struct Security {
+    pub tls: Option<Arc<Tls>>,
+    pub login: Option<Login>,
+}
+
 #[derive(Default)]
 struct Shared {
     unsent: RefCell<Vec<Bytes>>,
     sending: Cell<bool>,
     unanswered: RefCell<VecDeque<oneshot::Sender<Bytes>>>,
     failure: RefCell<Option<String>>,
+    was_refused: Cell<bool>,
     changed: Event,
 }
 
@@ -41,16 +51,48 @@ pub struct Connection {
 
 impl Connection {
     pub async fn open(address: &Address) -> io::Result<Self> {
+        Self::open_with(address, &Security::default()).await
+    }
+
+    /// A refusal of either side's certificate or password is `PermissionDenied`.
+    pub async fn open_with(address: &Address, security: &Security) -> io::Result<Self> {
         let opening = async {
-            let (socket, shared) = (Socket::connect(address).await?, Rc::<Shared>::default());
+            let (mut socket, shared) = (Socket::connect(address).await?, Rc::<Shared>::default());
+            if let Some(tls) = &security.tls {
+                socket = socket.connect_tls(tls, &address.host).await?;
+            }
             let driver = spawn(drive(socket, shared.clone(), address.clone()));
             let mut connection = Self { shared, max_versions: BTreeMap::new(), next_id: Cell::new(0), _driver: driver };
             let served = connection.call_at(0, &ApiVersionsRequest::default()).await?;
             connection.max_versions = served.api_keys.iter().map(|api| (api.api_key, api.max_version)).collect();
+            if let Some(login) = &security.login {
+                connection.log_in(login).await?;
+            }
             Ok(connection)
         };
         let opened = timeout(CONNECT_TIMEOUT, opening).await.unwrap_or(Err(io::ErrorKind::TimedOut.into()));
         opened.map_err(|error: io::Error| io::Error::new(error.kind(), format!("cannot reach {address}: {error}")))
+    }
+
+    async fn log_in(&self, login: &Login) -> io::Result<()> {
+        let refuse = |cause: &str| {
+            io::Error::new(io::ErrorKind::PermissionDenied, format!("{} cannot log in: {cause}", login.user))
+        };
+        let offer =
+            self.call(&SaslHandshakeRequest::default().with_mechanism(text(login.mechanism.to_string()))).await?;
+        if offer.error_code != 0 {
+            return Err(refuse(&format!("the listener's SASL mechanisms are {:?}", offer.mechanisms)));
+        }
+        let (mut client, first) = Client::new(login, format!("{:032x}", random_u128()));
+        let mut next = Some(first);
+        while let Some(message) = next {
+            let answer = self.call(&SaslAuthenticateRequest::default().with_auth_bytes(message.into())).await?;
+            if answer.error_code != 0 {
+                return Err(refuse(&answer.error_message.unwrap_or_default()));
+            }
+            next = client.take(&answer.auth_bytes).map_err(refuse)?;
+        }
+        Ok(())
     }
 
     /// The newest version that both sides know.
@@ -125,7 +167,9 @@ impl Shared {
     }
 
     fn error(&self) -> io::Error {
-        io::Error::new(io::ErrorKind::ConnectionAborted, self.failure.borrow().clone().unwrap_or_default())
+        let kind =
+            if self.was_refused.get() { io::ErrorKind::PermissionDenied } else { io::ErrorKind::ConnectionAborted };
+        io::Error::new(kind, self.failure.borrow().clone().unwrap_or_default())
     }
 }
 
@@ -150,6 +194,7 @@ async fn drive(socket: Socket, shared: Rc<Shared>, address: Address) {
         }
     };
     if let Err::<(), io::Error>(error) = race(write, read).await {
+        shared.was_refused.set(error.kind() == io::ErrorKind::PermissionDenied);
         shared.fail(format!("lost the connection to {address}: {error}"));
     }
 }

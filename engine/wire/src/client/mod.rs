@@ -7,7 +7,7 @@ mod offsets;
 mod settings;
 
 pub use cluster::{Cluster, PartitionInfo, TopicSpec};
-pub use connection::Connection;
+pub use connection::{Connection, Security};
 pub use group::{AnnotatedOffsets, Group, Offsets};
 pub use offsets::{EARLIEST, LATEST};
 pub use settings::{Owner, Setting, Settings};
@@ -25,7 +25,7 @@ pub enum ClientError {
 impl ClientError {
     pub fn is_retriable(&self) -> bool {
         match self {
-            Self::Io(_) => true,
+            Self::Io(error) => error.kind() != std::io::ErrorKind::PermissionDenied,
             Self::Refused(refusal) => refusal.kind().is_retriable(),
         }
     }

@@ -4,11 +4,12 @@ use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{DescribeClusterRequest, DescribeClusterResponse};
+use ringwake_controller::acl::{CLUSTER, Kind};
 use ringwake_wire::ErrorCode;
 use ringwake_wire::codec::{id_text, text};
 
 use crate::api::routing::{named_controller, reachable_brokers};
-use crate::api::{Api, Context, Operations};
+use crate::api::{Api, Context};
 
 const BROKERS: i8 = 1;
 const CONTROLLERS: i8 = 2;
@@ -42,8 +43,10 @@ impl Api for DescribeClusterRequest {
             .with_cluster_id(id_text(context.shard.cluster))
             .with_controller_id(named_controller(context, &image))
             .with_brokers(brokers.collect())
-            .with_cluster_authorized_operations(
-                Operations::Cluster.if_asked(self.include_cluster_authorized_operations),
-            )
+            .with_cluster_authorized_operations(context.rights().operations(
+                self.include_cluster_authorized_operations,
+                Kind::Cluster,
+                CLUSTER,
+            ))
     }
 }

@@ -8,6 +8,7 @@ use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
+use ringwake_controller::acl::Operation;
 use ringwake_runtime::fs;
 use ringwake_wire::codec::{text, topic_name};
 
@@ -20,6 +21,9 @@ impl Api for DescribeLogDirsRequest {
     const ANSWER_MAY_BE_LARGE: bool = true;
 
     async fn answer(self, context: &Context, _: i16) -> DescribeLogDirsResponse {
+        if let Err(refusal) = context.rights().check_cluster(Operation::Describe) {
+            return DescribeLogDirsResponse::default().with_error_code(refusal.code);
+        }
         let named = self
             .topics
             .iter()

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::describe_quorum_response::{Listener, Node, PartitionData, ReplicaState, TopicData};
 use kafka_protocol::messages::{DescribeQuorumRequest, DescribeQuorumResponse};
+use ringwake_controller::acl::Operation;
 use ringwake_controller::decide::METADATA_TOPIC;
 use ringwake_controller::protocol::{DescribeQuorum, QuorumVoter};
 use ringwake_runtime::{timeout, wall_clock_ms};
@@ -18,6 +19,9 @@ impl Api for DescribeQuorumRequest {
     const SERVED: RangeInclusive<i16> = 0..=2;
 
     async fn answer(self, context: &Context, version: i16) -> DescribeQuorumResponse {
+        if let Err(refusal) = context.rights().check_cluster(Operation::Describe) {
+            return DescribeQuorumResponse::default().with_error_code(refusal.code);
+        }
         let response = DescribeQuorumResponse::default();
         let is_for_metadata = matches!(&self.topics[..], [topic] if **topic.topic_name == *METADATA_TOPIC && matches!(&topic.partitions[..], [only] if only.partition_index == 0));
         if !is_for_metadata {

@@ -7,6 +7,7 @@ use kafka_protocol::messages::{
     UnregisterBrokerRequest, UnregisterBrokerResponse,
 };
 use kafka_protocol::protocol::StrBytes;
+use ringwake_controller::acl::Operation;
 use ringwake_controller::protocol::{ChangeVoters, RemoveBroker};
 use ringwake_runtime::net::Address;
 use ringwake_wire::codec::id_text;
@@ -21,6 +22,11 @@ impl Api for UnregisterBrokerRequest {
     const SERVED: RangeInclusive<i16> = 0..=0;
 
     async fn answer(self, context: &Context, _: i16) -> UnregisterBrokerResponse {
+        if let Err(refusal) = context.rights().check_cluster(Operation::Alter) {
+            return UnregisterBrokerResponse::default()
+                .with_error_code(refusal.code)
+                .with_error_message(Some(refusal.reason.into()));
+        }
         let outcomes = context.decide(&RemoveBroker(NodeId(self.broker_id.0)), 1, admin_timeout(0)).await;
         let (code, message) = error_fields(&outcomes[0]);
         UnregisterBrokerResponse::default().with_error_code(code).with_error_message(message)
@@ -33,6 +39,7 @@ async fn change_voters(
     change: ChangeVoters,
     timeout_ms: i32,
 ) -> Result<(), Refusal> {
+    context.rights().check_cluster(Operation::Alter)?;
     if cluster.is_some_and(|cluster| cluster != id_text(context.shard.cluster)) {
         return Err(Refusal::new(ErrorCode::InconsistentClusterId, "this is another cluster"));
     }

@@ -1,7 +1,6 @@
 //! The cluster and its brokers.
 
 pub mod api_versions;
-mod describe_acls;
 mod describe_cluster;
 mod describe_log_dirs;
 mod describe_quorum;

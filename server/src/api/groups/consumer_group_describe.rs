@@ -5,11 +5,12 @@ use std::ops::RangeInclusive;
 use kafka_protocol::messages::consumer_group_describe_response::{Assignment, DescribedGroup, Member, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse};
 use ringwake_controller::Image;
+use ringwake_controller::acl::{Kind, Operation};
 use ringwake_wire::codec::{text, topic_name};
 use ringwake_wire::{PartitionId, Refusal};
 
 use super::{ask, check_named};
-use crate::api::{Api, Context, Operations, distinct, error_fields};
+use crate::api::{Api, Context, distinct, error_fields};
 use crate::groups::{Access, Group, Members, by_topic, not_found};
 
 impl Api for ConsumerGroupDescribeRequest {
@@ -17,13 +18,22 @@ impl Api for ConsumerGroupDescribeRequest {
     const ANSWER_MAY_BE_LARGE: bool = true;
 
     async fn answer(self, context: &Context, _: i16) -> ConsumerGroupDescribeResponse {
-        let (operations, mut groups) = (Operations::Group.if_asked(self.include_authorized_operations), vec![]);
+        let (rights, mut groups) = (context.rights(), vec![]);
         for group_id in distinct(self.group_ids, Clone::clone) {
+            let operations = rights.operations(self.include_authorized_operations, Kind::Group, &group_id);
             let describing = async {
                 check_named(&group_id)?;
-                ask(context, &group_id, Access::Read, |group, turn| describe(group, turn.image)).await
+                ask(context, &group_id, (Operation::Describe, Access::Read), |group, turn| describe(group, turn.image))
+                    .await
             };
-            let outcome = describing.await.map(|described| described.with_authorized_operations(operations));
+            let outcome = describing.await.and_then(|described| {
+                let assignments =
+                    described.members.iter().flat_map(|member| [&member.assignment, &member.target_assignment]);
+                assignments
+                    .flat_map(|assignment| &assignment.topic_partitions)
+                    .try_for_each(|topic| rights.check(Operation::Describe, Kind::Topic, &topic.topic_name))?;
+                Ok(described.with_authorized_operations(operations))
+            });
             let (code, message) = error_fields(&outcome);
             groups.push(
                 outcome.unwrap_or_default().with_group_id(group_id).with_error_code(code).with_error_message(message),

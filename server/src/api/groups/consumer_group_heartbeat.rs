@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
 use kafka_protocol::protocol::StrBytes;
+use ringwake_controller::acl::{Kind, Operation};
 use ringwake_runtime::random_u128;
 use ringwake_wire::codec::{id_text, text};
 use ringwake_wire::{ErrorCode, PartitionId, Refusal, TopicId};
@@ -19,10 +20,16 @@ impl Api for ConsumerGroupHeartbeatRequest {
 
     async fn answer(self, context: &Context, version: i16) -> ConsumerGroupHeartbeatResponse {
         let beating = async {
-            let beat = parse(&self, context, version)?;
+            let (beat, rights) = (parse(&self, context, version)?, context.rights());
+            rights.check(Operation::Read, Kind::Group, &self.group_id)?;
+            beat.topics.iter().flatten().try_for_each(|topic| rights.check(Operation::Describe, Kind::Topic, topic))?;
             let (member_id, access) =
                 (text(&beat.who.member_id), if beat.epoch == JOINING { Access::Write } else { Access::Read });
-            Ok((member_id, ask(context, &self.group_id, access, |group, turn| group.heartbeat(turn, beat)).await?))
+            Ok((
+                member_id,
+                ask(context, &self.group_id, (Operation::Read, access), |group, turn| group.heartbeat(turn, beat))
+                    .await?,
+            ))
         };
         let outcome = beating.await;
         let (code, message) = error_fields(&outcome);

@@ -4,11 +4,12 @@ use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
 use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse};
+use ringwake_controller::acl::{Kind, Operation};
 use ringwake_wire::codec::text;
 use ringwake_wire::{ErrorCode, Refusal};
 
 use super::ask;
-use crate::api::{Api, Context, Operations, distinct, error_fields};
+use crate::api::{Api, Context, distinct, error_fields};
 use crate::groups::{Access, Group, Members, not_found};
 
 const NOT_FOUND_FROM: i16 = 6;
@@ -18,9 +19,11 @@ impl Api for DescribeGroupsRequest {
     const ANSWER_MAY_BE_LARGE: bool = true;
 
     async fn answer(self, context: &Context, version: i16) -> DescribeGroupsResponse {
-        let (operations, mut groups) = (Operations::Group.if_asked(self.include_authorized_operations), vec![]);
+        let (rights, mut groups) = (context.rights(), vec![]);
         for group_id in distinct(self.groups, Clone::clone) {
-            let outcome = ask(context, &group_id, Access::Read, |group, _| describe(group)).await;
+            let operations = rights.operations(self.include_authorized_operations, Kind::Group, &group_id);
+            let outcome =
+                ask(context, &group_id, (Operation::Describe, Access::Read), |group, _| describe(group)).await;
             let (code, message) = error_fields(&outcome);
             let (is_missing, failed) = (code == ErrorCode::GroupIdNotFound.code(), DescribedGroup::default());
             let described = match outcome {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
+use ringwake_controller::acl::{Kind, Operation};
 use ringwake_wire::codec::text;
 use ringwake_wire::{ErrorCode, Refusal};
 
@@ -23,7 +24,12 @@ impl Api for FindCoordinatorRequest {
     const SERVED: RangeInclusive<i16> = 0..=6;
 
     async fn answer(self, context: &Context, version: i16) -> FindCoordinatorResponse {
+        let (rights, kind) =
+            (context.rights(), if self.key_type == TRANSACTION { Kind::TransactionalId } else { Kind::Group });
+        let check = |key: &str| rights.check(Operation::Describe, kind, key);
+        let keys = if version >= BATCHED_FROM { &self.coordinator_keys[..] } else { std::slice::from_ref(&self.key) };
         let refusal = match self.key_type {
+            _ if keys.iter().all(|key| check(key).is_err()) => ErrorCode::CoordinatorNotAvailable.into(),
             GROUP => Refusal::new(ErrorCode::CoordinatorNotAvailable, create_topic(context).await),
             TRANSACTION | SHARE => {
                 Refusal::new(ErrorCode::CoordinatorNotAvailable, "Ringwake has no transactions or share groups")
@@ -33,11 +39,11 @@ impl Api for FindCoordinatorRequest {
         let image = context.shard.image();
         let find = |key: StrBytes| {
             let leader = groups::partition_for(&image, &key)
-                .filter(|_| self.key_type == GROUP)
+                .filter(|_| self.key_type == GROUP && check(&key).is_ok())
                 .and_then(|id| image.partition(id)?.1.leader);
             let found =
                 leader.and_then(|leader| Some((leader, image.brokers[&leader].listeners.get(&*context.listener)?)));
-            let (code, message) = error_fields(&found.ok_or_else(|| refusal.clone()));
+            let (code, message) = error_fields(&check(&key).and(found.ok_or_else(|| refusal.clone())));
             let answer = Coordinator::default().with_key(key).with_error_code(code).with_error_message(message);
             match found {
                 Some((leader, address)) => {

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
+use ringwake_controller::acl::Operation;
 use ringwake_wire::ErrorCode;
 
 use super::{ask, check_named, identity};
@@ -16,7 +17,7 @@ impl Api for HeartbeatRequest {
         let (who, generation) = (identity(&self.member_id, &self.group_instance_id), self.generation_id);
         let beat = async {
             check_named(&self.group_id)?;
-            ask(context, &self.group_id, Access::Liveness, move |group, turn| {
+            ask(context, &self.group_id, (Operation::Read, Access::Liveness), move |group, turn| {
                 group.classic_heartbeat(turn, &who, generation)
             })
             .await

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
+use ringwake_controller::acl::Operation;
 use ringwake_wire::ErrorCode;
 
 use super::{ask, check_named, identity};
@@ -24,7 +25,10 @@ impl Api for LeaveGroupRequest {
         };
         let leave = async {
             check_named(&self.group_id)?;
-            ask(context, &self.group_id, Access::Read, move |group, turn| Ok(group.leave(turn, &leaving))).await
+            ask(context, &self.group_id, (Operation::Read, Access::Read), move |group, turn| {
+                Ok(group.leave(turn, &leaving))
+            })
+            .await
         };
         let (response, code) = (LeaveGroupResponse::default(), |outcome: Result<(), ErrorCode>| {
             outcome.err().map_or(0, |error| error.code())

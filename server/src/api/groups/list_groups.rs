@@ -7,6 +7,7 @@ use std::rc::Rc;
 use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::messages::{ListGroupsRequest, ListGroupsResponse};
 use kafka_protocol::protocol::StrBytes;
+use ringwake_controller::acl::{Kind, Operation};
 use ringwake_wire::codec::text;
 
 use crate::api::routing::on_every_shard;
@@ -24,12 +25,15 @@ impl Api for ListGroupsRequest {
             |filter: &[StrBytes]| filter.iter().map(|word| word.trim().to_lowercase()).collect::<BTreeSet<_>>();
         let passes = |filter: &BTreeSet<String>, word: &str| filter.is_empty() || filter.contains(&word.to_lowercase());
         let (states, types) = (lowered(&self.states_filter), lowered(&self.types_filter));
+        let rights = context.rights();
+        let sees_all = rights.check_cluster(Operation::Describe).is_ok();
         match lists.into_iter().collect::<Result<Vec<_>, _>>() {
             Err(refusal) => ListGroupsResponse::default().with_error_code(refusal.code),
             Ok(lists) => {
                 let chosen = lists
                     .into_iter()
                     .flatten()
+                    .filter(|group| sees_all || rights.may(Operation::Describe, Kind::Group, &group.group_id))
                     .filter(|group| passes(&states, &group.group_state) && passes(&types, &group.group_type));
                 ListGroupsResponse::default().with_groups(chosen.collect())
             }

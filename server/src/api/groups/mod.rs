@@ -15,6 +15,7 @@ mod offset_fetch;
 mod sync_group;
 
 use kafka_protocol::protocol::StrBytes;
+use ringwake_controller::acl::{Kind, Operation};
 use ringwake_runtime::sync::race;
 use ringwake_runtime::{sleep, spawn};
 use ringwake_wire::{ErrorCode, Refusal};
@@ -31,7 +32,7 @@ fn identity(member_id: &StrBytes, instance_id: &Option<StrBytes>) -> Identity {
 }
 
 fn client(context: &Context) -> Client {
-    Client { id: context.client_id.to_string(), host: format!("/{}", context.client.host) }
+    Client { id: context.client_id.to_string(), host: format!("/{}", context.caller.host) }
 }
 
 /// Only offsets can be kept under an empty id.
@@ -46,11 +47,13 @@ fn check_named(group_id: &str) -> Result<(), Refusal> {
 async fn ask<R: Send + 'static>(
     context: &Context,
     group_id: &str,
-    access: Access,
+    (operation, access): (Operation, Access),
     request: impl FnOnce(&mut Group, &mut Turn<'_>) -> Result<R, Refusal> + Send + 'static,
 ) -> Result<R, Refusal> {
-    send(context, group_id, access, |group, turn, waiter| request(group, turn).map(|answer| waiter.answer(answer)))
-        .await
+    send(context, group_id, (operation, access), |group, turn, waiter| {
+        request(group, turn).map(|answer| waiter.answer(answer))
+    })
+    .await
 }
 
 /// For a request of `size` bytes that waits for other members. It is told to come again if it holds memory that
@@ -69,15 +72,21 @@ async fn ask_and_wait<R: Send + 'static>(
         }
         Err(ErrorCode::CoordinatorNotAvailable.into())
     };
-    race(send(context, group_id, Access::Write, request), give_way).await
+    race(send(context, group_id, (Operation::Read, Access::Write), request), give_way).await
 }
 
 async fn send<R: Send + 'static>(
     context: &Context,
     group_id: &str,
-    access: Access,
+    (operation, access): (Operation, Access),
     request: impl FnOnce(&mut Group, &mut Turn<'_>, Waiter<R>) -> Result<(), Refusal> + Send + 'static,
 ) -> Result<R, Refusal> {
+    let rights = context.rights();
+    rights.check(operation, Kind::Group, group_id)?;
+    let request = move |group: &mut Group, turn: &mut Turn<'_>, waiter| {
+        turn.rights = Some(rights);
+        request(group, turn, waiter)
+    };
     if group_id.len() > MAX_ID_BYTES {
         return Err(Refusal::new(ErrorCode::InvalidGroupId, format!("a group's id may have {MAX_ID_BYTES} bytes")));
     }

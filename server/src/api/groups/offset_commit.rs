@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
+use ringwake_controller::acl::Operation;
 use ringwake_wire::{Epoch, ErrorCode, Offset, PartitionId};
 
 use super::{ask, identity};
-use crate::api::routing::find_topic;
 use crate::api::{Api, Context};
 use crate::groups::{Access, Committed, Group, Turn};
+use crate::rights::Rights;
 
 const MEMBER_EPOCHS_FROM: i16 = 9;
 const TOPIC_IDS_FROM: i16 = 10;
@@ -23,10 +24,11 @@ impl Api for OffsetCommitRequest {
 
     async fn answer(self, context: &Context, version: i16) -> OffsetCommitResponse {
         let request = Arc::new(self);
-        let sent = request.clone();
-        let outcomes =
-            ask(context, &request.group_id, Access::Write, move |group, turn| Ok(commit(&sent, group, turn, version)))
-                .await;
+        let (sent, rights) = (request.clone(), context.rights());
+        let outcomes = ask(context, &request.group_id, (Operation::Read, Access::Write), move |group, turn| {
+            Ok(commit(&sent, &rights, group, turn, version))
+        })
+        .await;
         let mut outcomes = outcomes.map(Vec::into_iter).map_err(|refusal| refusal.kind());
         let mut next_error = || outcomes.as_mut().map_or_else(|error| Some(*error), |outcomes| outcomes.next()?.err());
         let topics = request.topics.iter().filter(|topic| !topic.partitions.is_empty()).map(|topic| {
@@ -46,13 +48,15 @@ impl Api for OffsetCommitRequest {
 
 fn commit(
     request: &OffsetCommitRequest,
+    rights: &Rights,
     group: &mut Group,
     turn: &mut Turn<'_>,
     version: i16,
 ) -> Vec<Result<(), ErrorCode>> {
     let (image, mut wanted) = (turn.image, vec![]);
     for named in &request.topics {
-        let topic = find_topic(image, &named.name, (version >= TOPIC_IDS_FROM).then_some(named.topic_id));
+        let topic =
+            rights.topic(Operation::Read, image, &named.name, (version >= TOPIC_IDS_FROM).then_some(named.topic_id));
         wanted.extend(named.partitions.iter().map(|given| {
             topic?.partition(given.partition_index).ok_or(ErrorCode::UnknownTopicOrPartition)?;
             Ok((topic?, given))

@@ -5,19 +5,25 @@ use std::ops::RangeInclusive;
 use kafka_protocol::messages::offset_delete_request::OffsetDeleteRequestTopic;
 use kafka_protocol::messages::offset_delete_response::{OffsetDeleteResponsePartition, OffsetDeleteResponseTopic};
 use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
+use ringwake_controller::acl::Operation;
 use ringwake_wire::{ErrorCode, Refusal};
 
 use super::{ask, check_named};
 use crate::api::{Api, Context, error_code};
 use crate::groups::{Access, Group, Turn};
+use crate::rights::Rights;
 
 impl Api for OffsetDeleteRequest {
     const SERVED: RangeInclusive<i16> = 0..=0;
 
     async fn answer(self, context: &Context, _: i16) -> OffsetDeleteResponse {
+        let rights = context.rights();
         let deleting = async {
             check_named(&self.group_id)?;
-            ask(context, &self.group_id, Access::Write, |group, turn| delete(self.topics, group, turn)).await
+            ask(context, &self.group_id, (Operation::Delete, Access::Write), move |group, turn| {
+                delete(self.topics, &rights, group, turn)
+            })
+            .await
         };
         let outcome = deleting.await;
         OffsetDeleteResponse::default().with_error_code(error_code(&outcome)).with_topics(outcome.unwrap_or_default())
@@ -26,6 +32,7 @@ impl Api for OffsetDeleteRequest {
 
 fn delete(
     topics: Vec<OffsetDeleteRequestTopic>,
+    rights: &Rights,
     group: &mut Group,
     turn: &mut Turn<'_>,
 ) -> Result<Vec<OffsetDeleteResponseTopic>, Refusal> {
@@ -33,10 +40,12 @@ fn delete(
     let topics = topics.into_iter().map(|topic| {
         let partitions = topic.partitions.iter().map(|partition| {
             let index = partition.partition_index;
-            let code = match image.topic_named(&topic.name).and_then(|known| known.partition(index)) {
-                None => ErrorCode::UnknownTopicOrPartition.code(),
-                Some(_) if subscribed.contains(topic.name.as_str()) => ErrorCode::GroupSubscribedToTopic.code(),
-                Some(_) => {
+            let code = match rights.topic(Operation::Read, image, &topic.name, None).map(|known| known.partition(index))
+            {
+                Err(error) => error.code(),
+                Ok(None) => ErrorCode::UnknownTopicOrPartition.code(),
+                Ok(_) if subscribed.contains(topic.name.as_str()) => ErrorCode::GroupSubscribedToTopic.code(),
+                Ok(_) => {
                     group.offsets.delete(turn, &topic.name, index);
                     0
                 }

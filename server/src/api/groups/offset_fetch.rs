@@ -10,13 +10,15 @@ use kafka_protocol::messages::offset_fetch_response::{
 };
 use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse};
 use ringwake_controller::Image;
+use ringwake_controller::acl::Operation;
+use ringwake_wire::ErrorCode;
 use ringwake_wire::Refusal;
 use ringwake_wire::codec::{text, topic_name};
 
 use super::ask;
-use crate::api::routing::find_topic;
 use crate::api::{Api, Context, distinct, error_code};
 use crate::groups::{Access, Group};
+use crate::rights::Rights;
 
 const GROUP_ERROR_FROM: i16 = 2;
 const BATCHED_FROM: i16 = 8;
@@ -44,7 +46,8 @@ impl Api for OffsetFetchRequest {
         let wanted = OffsetFetchRequestGroup::default().with_group_id(self.group_id).with_topics(topics);
         let mut found = fetch(context, wanted.clone(), version).await;
         if found.error_code != 0 && version < GROUP_ERROR_FROM {
-            found.topics = look_up(&Group::default(), &context.shard.image(), wanted.topics, version);
+            found.topics =
+                look_up(&Group::default(), &context.rights(), &context.shard.image(), wanted.topics, version);
             found
                 .topics
                 .iter_mut()
@@ -68,11 +71,13 @@ impl Api for OffsetFetchRequest {
 
 async fn fetch(context: &Context, wanted: OffsetFetchRequestGroup, version: i16) -> OffsetFetchResponseGroup {
     let OffsetFetchRequestGroup { group_id, member_id, member_epoch, topics, .. } = wanted;
-    let outcome: Result<_, Refusal> = ask(context, &group_id, Access::Read, move |group, turn| {
-        group.check_fetch(member_id.as_deref(), member_epoch)?;
-        Ok(look_up(group, turn.image, topics, version))
-    })
-    .await;
+    let rights = context.rights();
+    let outcome: Result<_, Refusal> =
+        ask(context, &group_id, (Operation::Describe, Access::Read), move |group, turn| {
+            group.check_fetch(member_id.as_deref(), member_epoch)?;
+            Ok(look_up(group, &rights, turn.image, topics, version))
+        })
+        .await;
     OffsetFetchResponseGroup::default()
         .with_group_id(group_id)
         .with_error_code(error_code(&outcome))
@@ -82,23 +87,31 @@ async fn fetch(context: &Context, wanted: OffsetFetchRequestGroup, version: i16)
 /// `None` asks for every offset that the group has.
 fn look_up(
     group: &Group,
+    rights: &Rights,
     image: &Image,
     wanted: Option<Vec<OffsetFetchRequestTopics>>,
     version: i16,
 ) -> Vec<OffsetFetchResponseTopics> {
     let wanted = wanted.unwrap_or_else(|| {
-        let all = group.offsets.partitions(image).into_iter().map(|(name, indexes)| {
-            OffsetFetchRequestTopics::default()
-                .with_name(topic_name(name))
-                .with_topic_id(image.topic_ids[name].0)
-                .with_partition_indexes(indexes)
-        });
+        let all = group.offsets.partitions(image).into_iter().filter(|(name, _)| rights.may_see(name)).map(
+            |(name, indexes)| {
+                OffsetFetchRequestTopics::default()
+                    .with_name(topic_name(name))
+                    .with_topic_id(image.topic_ids[name].0)
+                    .with_partition_indexes(indexes)
+            },
+        );
         all.collect()
     });
     // An offset is given once, since its metadata could make the answer far larger than the request.
     let mut given = BTreeSet::new();
     let topics = wanted.into_iter().map(|wanted| {
-        let topic = find_topic(image, &wanted.name, (version >= TOPIC_IDS_FROM).then_some(wanted.topic_id));
+        let topic = rights.topic(
+            Operation::Describe,
+            image,
+            &wanted.name,
+            (version >= TOPIC_IDS_FROM).then_some(wanted.topic_id),
+        );
         let partitions = wanted.partition_indexes.iter().filter_map(|index| {
             let answer =
                 OffsetFetchResponsePartitions::default().with_partition_index(*index).with_committed_offset(-1);
@@ -109,7 +122,7 @@ fn look_up(
                         .with_committed_leader_epoch(found.epoch.0)
                         .with_metadata(Some(text(&*found.metadata)))
                 }),
-                Err(error) if version >= TOPIC_IDS_FROM => Some(answer.with_error_code(error.code())),
+                Err(error) if error != ErrorCode::UnknownTopicOrPartition => Some(answer.with_error_code(error.code())),
                 _ => Some(answer),
             }
         });

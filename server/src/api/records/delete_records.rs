@@ -4,10 +4,11 @@ use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::delete_records_response::{DeleteRecordsPartitionResult, DeleteRecordsTopicResult};
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
+use ringwake_controller::acl::Operation;
 use ringwake_runtime::now;
 use ringwake_wire::{ErrorCode, Offset};
 
-use crate::api::routing::{find_topic, route, scatter_each};
+use crate::api::routing::{route, scatter_each};
 use crate::api::{Api, Context, admin_timeout, error_code};
 use crate::groups;
 use crate::shard::Shard;
@@ -21,7 +22,7 @@ impl Api for DeleteRecordsRequest {
             let topic = if **wanted.name == *groups::TOPIC {
                 Err(ErrorCode::InvalidTopicException)
             } else {
-                find_topic(&image, &wanted.name, None)
+                context.rights().topic(Operation::Delete, &image, &wanted.name, None)
             };
             items.extend(wanted.partitions.iter().map(|partition| {
                 route(context, &image, topic, partition.partition_index).map(|route| (route, Offset(partition.offset)))

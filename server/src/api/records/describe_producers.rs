@@ -5,10 +5,11 @@ use std::rc::Rc;
 
 use kafka_protocol::messages::describe_producers_response::{PartitionResponse, ProducerState, TopicResponse};
 use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
+use ringwake_controller::acl::Operation;
 use ringwake_controller::decide::check_topic_name;
 use ringwake_wire::{ErrorCode, PartitionId, Refusal};
 
-use crate::api::routing::{find_topic, route, scatter_each};
+use crate::api::routing::{route, scatter_each};
 use crate::api::{Api, Context, distinct, error_fields};
 use crate::shard::Shard;
 
@@ -21,7 +22,7 @@ impl Api for DescribeProducersRequest {
         for wanted in distinct(self.topics, |topic| topic.name.clone()) {
             let topic = check_topic_name(&wanted.name)
                 .map_err(|refusal| refusal.kind())
-                .and_then(|()| find_topic(&image, &wanted.name, None));
+                .and_then(|()| context.rights().topic(Operation::Read, &image, &wanted.name, None));
             let indexes: Vec<_> = distinct(wanted.partition_indexes, |index| *index).collect();
             let items = indexes.iter().map(|index| route(context, &image, topic, *index).map(|route| (route, ())));
             let outcomes = scatter_each(context, items.collect(), producers).await;

@@ -10,6 +10,8 @@ use futures_util::FutureExt;
 use futures_util::future::select_all;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_response::NodeEndpoint;
+use ringwake_controller::acl::Operation;
+use ringwake_controller::quota::Direction;
 use ringwake_runtime::sync::Charge;
 use ringwake_runtime::{now, spawn, timeout_at};
 use ringwake_wire::codec::{Envelope, text};
@@ -18,10 +20,11 @@ use ringwake_wire::fetch_response::{Fetched, FetchedPartition, FetchedTopic};
 use ringwake_wire::{ErrorCode, Offset, PartitionId, Refusal, TopicId};
 
 use super::fetch_session::{Session, Wanted};
-use crate::api::routing::{Hints, Outcomes, Route, find_topic, route, scatter};
+use crate::api::routing::{Hints, Outcomes, Route, route, scatter};
 use crate::api::{Answer, Context, PendingAnswer};
 use crate::connection::PATIENCE;
 use crate::policy::Policy;
+use crate::quotas::BURST_SECONDS;
 use crate::shard::{Read, ReadOutcome, Reader, Watcher};
 
 pub const SERVED: RangeInclusive<i16> = 4..=18;
@@ -36,8 +39,12 @@ type Reads = Vec<Result<(Route, Read), Refusal>>;
 
 pub fn answer(context: Context, envelope: Envelope) -> PendingAnswer {
     async move {
-        let ((request, _), version) = (envelope.decode::<FetchRequest>()?, envelope.version);
-        let (fetched, memory) = match Session::take(&context, &request, version) {
+        let ((mut request, client_id), version) = (envelope.decode::<FetchRequest>()?, envelope.version);
+        context.sit_out_pause().await;
+        let account = context.account(Direction::Fetch, &client_id);
+        request.max_bytes =
+            account.map_or(i32::MAX, |account| (account.rate * BURST_SECONDS) as i32).min(request.max_bytes);
+        let (mut fetched, memory) = match Session::take(&context, &request, version) {
             Err(error) => (Fetched { error_code: error.code(), ..Fetched::default() }, None),
             Ok(mut session) => {
                 let (outcomes, memory) = read_enough(&context, &request, &session.wanted, version).await;
@@ -47,6 +54,10 @@ pub fn answer(context: Context, envelope: Envelope) -> PendingAnswer {
                 (fetched, Some(memory))
             }
         };
+        let entries =
+            fetched.topics.iter().flat_map(|topic| &topic.partitions).flat_map(|partition| &partition.entries);
+        fetched.throttle_time_ms =
+            context.charge(account, account.map_or(0, |_| entries.map(|entry| entry.batch.size()).sum())).await;
         let frame = fetched.encode(envelope.correlation_id, version);
         context.shard.metrics.copied_bytes.add(frame.copied());
         io::Result::Ok(Answer { parts: frame.finish(), memory })
@@ -62,7 +73,12 @@ async fn read_enough(
 ) -> (Outcomes<ReadOutcome>, Charge) {
     let (shard, image) = (&context.shard, context.shard.image());
     let plan = |wanted: &Wanted| {
-        let route = route(context, &image, find_topic(&image, &wanted.name, wanted.id), wanted.index)?;
+        let route = route(
+            context,
+            &image,
+            context.rights().topic(Operation::Read, &image, &wanted.name, wanted.id),
+            wanted.index,
+        )?;
         let is_zstd = |policy: Rc<Policy>| matches!(policy.codec, Some((Codec::Zstd, _)));
         match version < ZSTD_FROM && shard.policy(route.id.topic).is_some_and(is_zstd) {
             true => Err(ErrorCode::UnsupportedCompressionType.into()),

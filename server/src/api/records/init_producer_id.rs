@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
+use ringwake_controller::acl::{Kind, Operation};
 use ringwake_controller::protocol::AllocateProducerIds;
 use ringwake_runtime::timeout;
 use ringwake_wire::ErrorCode;
@@ -14,7 +15,16 @@ impl Api for InitProducerIdRequest {
 
     async fn answer(self, context: &Context, _: i16) -> InitProducerIdResponse {
         let (shard, response) = (&context.shard, InitProducerIdResponse::default().with_producer_epoch(-1));
-        if self.transactional_id.as_ref().is_some_and(|id| id.is_empty())
+        let rights = context.rights();
+        let allowed = match &self.transactional_id {
+            Some(id) => rights.check(Operation::Write, Kind::TransactionalId, id),
+            None => rights
+                .check_cluster(Operation::IdempotentWrite)
+                .or_else(|refusal| rights.may_write_anywhere().then_some(()).ok_or(refusal)),
+        };
+        if let Err(refusal) = allowed {
+            return response.with_error_code(refusal.code);
+        } else if self.transactional_id.as_ref().is_some_and(|id| id.is_empty())
             || (*self.producer_id == -1) != (self.producer_epoch == -1)
         {
             return response.with_error_code(ErrorCode::InvalidRequest.code());

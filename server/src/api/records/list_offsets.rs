@@ -7,10 +7,11 @@ use kafka_protocol::messages::TopicName;
 use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
 use kafka_protocol::messages::list_offsets_response::{ListOffsetsPartitionResponse, ListOffsetsTopicResponse};
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
+use ringwake_controller::acl::Operation;
 use ringwake_wire::{Epoch, ErrorCode, Offset, PartitionId, Refusal};
 
 use crate::api::parse_each;
-use crate::api::routing::{find_topic, route, scatter_each};
+use crate::api::routing::{route, scatter_each};
 use crate::api::{Api, Context};
 use crate::shard::Shard;
 
@@ -47,7 +48,12 @@ impl Api for ListOffsetsRequest {
             if partition.timestamp < 0 && !SPECIAL_TIMES.iter().any(is_known) {
                 return Err(ErrorCode::UnsupportedVersion.into());
             }
-            let route = route(context, &image, find_topic(&image, name, None), partition.partition_index)?;
+            let route = route(
+                context,
+                &image,
+                context.rights().topic(Operation::Describe, &image, name, None),
+                partition.partition_index,
+            )?;
             Ok((route, (Epoch(partition.current_leader_epoch), partition.timestamp, *self.replica_id)))
         };
         let (keys, items): (Vec<_>, _) =

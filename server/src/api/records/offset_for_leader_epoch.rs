@@ -5,9 +5,10 @@ use std::rc::Rc;
 
 use kafka_protocol::messages::offset_for_leader_epoch_response::{EpochEndOffset, OffsetForLeaderTopicResult};
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
+use ringwake_controller::acl::Operation;
 use ringwake_wire::{Epoch, LogEnd, PartitionId, Refusal};
 
-use crate::api::routing::{find_topic, route, scatter_each};
+use crate::api::routing::{route, scatter_each};
 use crate::api::{Api, Context};
 use crate::shard::Shard;
 
@@ -17,7 +18,7 @@ impl Api for OffsetForLeaderEpochRequest {
     async fn answer(self, context: &Context, _: i16) -> OffsetForLeaderEpochResponse {
         let (image, mut items) = (context.shard.image(), vec![]);
         for wanted in &self.topics {
-            let topic = find_topic(&image, &wanted.topic, None);
+            let topic = context.rights().topic(Operation::Describe, &image, &wanted.topic, None);
             items.extend(wanted.partitions.iter().map(|partition| {
                 let epochs = (Epoch(partition.current_leader_epoch), Epoch(partition.leader_epoch));
                 route(context, &image, topic, partition.partition).map(|route| (route, epochs))

@@ -10,6 +10,8 @@ use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use ringwake_controller::acl::Operation;
+use ringwake_controller::quota::Direction;
 use ringwake_runtime::{wall_clock_ms, yield_now};
 use ringwake_wire::batch::Batch;
 use ringwake_wire::codec::{Envelope, encode_response, text};
@@ -17,7 +19,7 @@ use ringwake_wire::compression::{Codec, MAX_DECOMPRESSED_BYTES};
 use ringwake_wire::frame::Backing;
 use ringwake_wire::{ErrorCode, Refusal, restore};
 
-use crate::api::routing::{Hints, find_topic, route, scatter};
+use crate::api::routing::{Hints, route, scatter};
 use crate::api::{Answer, Context, PendingAnswer};
 use crate::groups;
 use crate::policy::Policy;
@@ -31,17 +33,32 @@ const TOPIC_IDS_FROM: i16 = 13;
 const MAX_CULPRITS: usize = 1000;
 
 pub async fn dispatch(context: &Context, envelope: Envelope, backing: Backing) -> io::Result<PendingAnswer> {
-    let ((mut request, _), version, id) =
+    let ((mut request, client_id), version, id) =
         (envelope.decode::<ProduceRequest>()?, envelope.version, envelope.correlation_id);
+    let sizes = request
+        .topic_data
+        .iter()
+        .flat_map(|topic| &topic.partition_data)
+        .flat_map(|data| &data.records)
+        .map(bytes::Bytes::len);
+    let pause_ms = context.charge(context.account(Direction::Produce, &client_id), sizes.sum()).await;
     if let Some(offsets) = restore::marked_offsets(&request) {
         let outcome = super::restore::restore(context, &mut request, offsets).await?;
-        let parts =
-            encode_response(id, version, &respond(context, request, vec![outcome], Culprits::default(), version))?;
+        let parts = encode_response(
+            id,
+            version,
+            &respond(context, request, vec![outcome], Culprits::default(), version).with_throttle_time_ms(pause_ms),
+        )?;
         return Ok(std::future::ready(Ok(Answer { parts, memory: None })).boxed_local());
     }
     let (image, mut items, mut culprits) = (context.shard.image(), vec![], Culprits::default());
     for data in &mut request.topic_data {
-        let topic = find_topic(&image, &data.name, (version >= TOPIC_IDS_FROM).then_some(data.topic_id));
+        let topic = context.rights().topic(
+            Operation::Write,
+            &image,
+            &data.name,
+            (version >= TOPIC_IDS_FROM).then_some(data.topic_id),
+        );
         for partition in &mut data.partition_data {
             let item = match request.acks {
                 -1..=1 if topic.is_ok_and(|topic| topic.name == groups::TOPIC) => Err(internal_topic()),
@@ -71,7 +88,11 @@ pub async fn dispatch(context: &Context, envelope: Envelope, backing: Backing) -
             // With no answer to carry an error, closing the connection is what makes the client look again.
             (0, Some(refusal)) => Err(io::Error::other(refusal.clone())),
             _ => Ok(Answer {
-                parts: encode_response(id, version, &respond(&context, request, outcomes, culprits, version))?,
+                parts: encode_response(
+                    id,
+                    version,
+                    &respond(&context, request, outcomes, culprits, version).with_throttle_time_ms(pause_ms),
+                )?,
                 memory: None,
             }),
         }

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use kafka_protocol::messages::ProduceRequest;
+use ringwake_controller::acl::{Kind, Operation};
 use ringwake_runtime::{now, yield_now};
 use ringwake_wire::codec::malformed;
 use ringwake_wire::compression::Codec;
@@ -11,7 +12,7 @@ use ringwake_wire::restore::lay_out;
 use ringwake_wire::{Offset, Refusal};
 
 use super::produce::internal_topic;
-use crate::api::routing::{find_topic, route, scatter_each};
+use crate::api::routing::{route, scatter_each};
 use crate::api::{Context, admin_timeout};
 use crate::groups;
 use crate::shard::{Receipt, Shard};
@@ -31,8 +32,14 @@ pub async fn restore(
         if **data.name == *groups::TOPIC {
             return Err(internal_topic());
         }
+        context.rights().check(Operation::Alter, Kind::Topic, &data.name)?;
         let image = context.shard.image();
-        let route = route(context, &image, find_topic(&image, &data.name, None), partition.index)?;
+        let route = route(
+            context,
+            &image,
+            context.rights().topic(Operation::Write, &image, &data.name, None),
+            partition.index,
+        )?;
         let mut entries = lay_out(partition.records.take().unwrap_or_default(), offsets)?;
         for (place, entry) in entries.iter_mut().enumerate() {
             if place % BATCHES_PER_TURN == 0 || entry.batch.codec() != Some(Codec::None) {

@@ -7,6 +7,7 @@ use kafka_protocol::messages::{
     alter_configs_response, incremental_alter_configs_response,
 };
 use kafka_protocol::protocol::StrBytes;
+use ringwake_controller::acl::Operation;
 use ringwake_controller::decide::{Alteration, Edit};
 use ringwake_controller::protocol::AlterSettings;
 use ringwake_controller::settings::{GROUP_HEARTBEAT_INTERVAL, GROUP_SESSION_TIMEOUT, Resource, invalid};
@@ -90,7 +91,7 @@ async fn alter(
         if kind == TOPIC && name.is_empty() {
             return Err(Refusal::new(ErrorCode::InvalidRequest, "topics have no default resource"));
         }
-        let resource = resource(kind, &name)?;
+        let resource = resource(context, Operation::AlterConfigs, kind, &name)?;
         if matches!(resource, Resource::Broker(Some(node)) if !context.shard.image().brokers.contains_key(&node)) {
             return Err(Refusal::new(ErrorCode::InvalidRequest, "there is no such broker"));
         }

@@ -7,6 +7,7 @@ use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult as Described, DescribeConfigsResult, DescribeConfigsSynonym,
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
+use ringwake_controller::acl::Operation;
 use ringwake_controller::settings::{
     CORDONED, GROUP_SETTINGS, Kind, MIN_ISR, Resource, Setting, Settings, TOPIC_SETTINGS,
 };
@@ -16,8 +17,8 @@ use ringwake_wire::{ErrorCode, Refusal};
 
 use super::resource;
 use crate::Config;
-use crate::api::routing::find_topic;
 use crate::api::{Api, Context, distinct, error_fields};
+use crate::config::is_secret;
 use crate::policy::{Layer, Source, broker_layers, topic_layers};
 
 impl Api for DescribeConfigsRequest {
@@ -27,8 +28,9 @@ impl Api for DescribeConfigsRequest {
     async fn answer(self, context: &Context, _: i16) -> DescribeConfigsResponse {
         let results =
             distinct(self.resources, |wanted| (wanted.resource_type, wanted.resource_name.clone())).map(|wanted| {
-                let outcome = resource(wanted.resource_type, &wanted.resource_name)
-                    .and_then(|resource| describe(context, &resource));
+                let outcome =
+                    resource(context, Operation::DescribeConfigs, wanted.resource_type, &wanted.resource_name)
+                        .and_then(|resource| describe(context, &resource));
                 let ((code, message), mut described) = (error_fields(&outcome), outcome.unwrap_or_default());
                 let keys: BTreeSet<_> = wanted.configuration_keys.into_iter().flatten().collect();
                 described.retain(|setting| keys.is_empty() || keys.contains(&setting.name));
@@ -99,7 +101,9 @@ fn describe(context: &Context, resource: &Resource) -> Result<Vec<Described>, Re
     let (own, kind_of) =
         (image.settings_of(resource)?, |name| resource.setting(name).map_or(Kind::Word(&[]), |setting| setting.kind));
     Ok(match resource {
-        Resource::Topic(name) => of_topic(context, find_topic(&image, name, None)?).collect(),
+        Resource::Topic(name) => {
+            of_topic(context, image.topic_named(name).ok_or(ErrorCode::UnknownTopicOrPartition)?).collect()
+        }
         Resource::Group(_) => Vec::from_iter(GROUP_SETTINGS.iter().map(|setting| {
             let own = own.get(setting.name).map(|value| layer(Source::Group, setting.name, value));
             described(
@@ -125,7 +129,9 @@ fn describe(context: &Context, resource: &Resource) -> Result<Vec<Described>, Re
                     let replicas = config.replication_factor.unwrap_or(image.brokers.len().min(3));
                     described(name, setting.kind, layers(&image, config, &Settings::new(), setting, replicas))
                 }
-                (None, Some(known)) => described(name, known.kind, from_file(name)).with_read_only(true),
+                (None, Some(known)) => {
+                    described(name, known.kind, from_file(name)).with_read_only(true).with_is_sensitive(is_secret(name))
+                }
                 (None, None) => described(name, kind_of(name), broker_layers(&image, config, name)),
             };
             names

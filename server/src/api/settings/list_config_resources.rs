@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::list_config_resources_response::ConfigResource;
 use kafka_protocol::messages::{ListConfigResourcesRequest, ListConfigResourcesResponse};
+use ringwake_controller::acl::Operation;
 use ringwake_controller::settings::Resource;
 use ringwake_wire::ErrorCode;
 use ringwake_wire::codec::text;
@@ -19,6 +20,9 @@ impl Api for ListConfigResourcesRequest {
     const ANSWER_MAY_BE_LARGE: bool = true;
 
     async fn answer(self, context: &Context, version: i16) -> ListConfigResourcesResponse {
+        if let Err(refusal) = context.rights().check_cluster(Operation::DescribeConfigs) {
+            return ListConfigResourcesResponse::default().with_error_code(refusal.code);
+        }
         let (image, response) = (context.shard.image(), ListConfigResourcesResponse::default());
         if self.resource_types.iter().any(|kind| ![TOPIC, BROKER, BROKER_LOGGER, CLIENT_METRICS, GROUP].contains(kind))
         {

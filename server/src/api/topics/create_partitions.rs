@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use kafka_protocol::messages::create_partitions_request::{CreatePartitionsAssignment, CreatePartitionsTopic};
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
+use ringwake_controller::acl::{Kind, Operation};
 use ringwake_controller::decide::Growth;
 use ringwake_controller::protocol::GrowTopics;
 use ringwake_runtime::random;
@@ -17,7 +18,11 @@ impl Api for CreatePartitionsRequest {
     const SERVED: RangeInclusive<i16> = 0..=3;
 
     async fn answer(self, context: &Context, _: i16) -> CreatePartitionsResponse {
-        let parsed = parse_each(&self.topics, |topic| &topic.name, parse);
+        let parsed = parse_each(
+            &self.topics,
+            |topic| &topic.name,
+            |topic| context.rights().check(Operation::Alter, Kind::Topic, &topic.name).and_then(|()| parse(topic)),
+        );
         let request =
             GrowTopics { topics: parsed.values().flatten().cloned().collect(), validate_only: self.validate_only };
         let outcomes = context.decide(&request, request.topics.len(), admin_timeout(self.timeout_ms)).await;

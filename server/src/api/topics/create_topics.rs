@@ -9,6 +9,7 @@ use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 use ringwake_controller::Topic;
+use ringwake_controller::acl::{Kind, Operation};
 use ringwake_controller::decide::{Edit, Layout, NewTopic, edited};
 use ringwake_controller::protocol::CreateTopics;
 use ringwake_controller::settings::{Resource, Settings, invalid};
@@ -38,6 +39,10 @@ impl Api for CreateTopicsRequest {
                 .with_error_code(code)
                 .with_error_message(message);
             let Ok(topic) = outcome else { return result };
+            let result = result.with_topic_id(topic.id.0);
+            if let Err(refusal) = context.rights().check(Operation::DescribeConfigs, Kind::Topic, name) {
+                return result.with_configs(None).with_topic_config_error_code(refusal.code);
+            }
             let settings = settings::of_topic(context, &topic).map(|described| {
                 CreatableTopicConfigs::default()
                     .with_name(described.name)
@@ -45,7 +50,6 @@ impl Api for CreateTopicsRequest {
                     .with_config_source(described.config_source)
             });
             result
-                .with_topic_id(topic.id.0)
                 .with_num_partitions(topic.partitions.len() as i32)
                 .with_replication_factor(topic.partitions[0].replicas.len() as i16)
                 .with_configs(Some(settings.collect()))
@@ -77,6 +81,7 @@ pub fn with_defaults(context: &Context, name: &str) -> NewTopic {
 }
 
 fn parse(context: &Context, topic: &CreatableTopic) -> Result<NewTopic, Refusal> {
+    context.rights().check_create(&topic.name)?;
     let mut new = with_defaults(context, &topic.name);
     let edits = topic.configs.iter().map(|setting| {
         let value = setting.value.as_ref().ok_or_else(|| invalid(&setting.name, "it needs a value"))?;

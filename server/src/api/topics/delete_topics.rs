@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse};
+use ringwake_controller::acl::{Kind, Operation};
 use ringwake_controller::protocol::DeleteTopics;
 use ringwake_wire::codec::{text, topic_name};
 use ringwake_wire::{ErrorCode, Refusal, TopicId};
@@ -23,7 +24,13 @@ impl Api for DeleteTopicsRequest {
                 let code = if version < 3 { ErrorCode::InvalidRequest } else { ErrorCode::TopicDeletionDisabled };
                 Err(Refusal::new(code, "delete.topic.enable is false"))
             }
-            true => Ok((name, id)),
+            true => {
+                // The controller is given only what was checked here, though it may know more topics by now.
+                let (image, rights) = (context.shard.image(), context.rights());
+                let found = name.as_ref().or(image.topics.get(&id).map(|topic| &topic.name));
+                let found = found.ok_or_else(|| Refusal::new(ErrorCode::UnknownTopicId, "there is no such topic"))?;
+                rights.check(Operation::Delete, Kind::Topic, found).map(|()| (name, id))
+            }
             false => Err(Refusal::new(ErrorCode::InvalidRequest, "give either the topic's name or its id")),
         };
         let parsed = parse_each(by_name.chain(by_either), Clone::clone, parse);

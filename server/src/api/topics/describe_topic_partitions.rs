@@ -8,12 +8,13 @@ use kafka_protocol::messages::describe_topic_partitions_response::{
 };
 use kafka_protocol::messages::{BrokerId, DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse};
 use ringwake_controller::Standing;
+use ringwake_controller::acl::{Kind, Operation};
 use ringwake_controller::decide::check_topic_name;
 use ringwake_wire::ErrorCode;
 use ringwake_wire::codec::topic_name;
 
 use super::metadata::describe_partition;
-use crate::api::{Api, Context, Operations};
+use crate::api::{Api, Context};
 use crate::groups;
 
 const MAX_PAGE_PARTITIONS: i32 = 2000;
@@ -24,6 +25,7 @@ impl Api for DescribeTopicPartitionsRequest {
 
     async fn answer(self, context: &Context, _: i16) -> DescribeTopicPartitionsResponse {
         let (image, mut response) = (context.shard.image(), DescribeTopicPartitionsResponse::default());
+        let rights = context.rights();
         let named = |name| DescribeTopicPartitionsResponseTopic::default().with_name(Some(topic_name(name)));
         let mut names: BTreeSet<_> = self.topics.iter().map(|topic| topic.name.as_str()).collect();
         let (first_name, first_index) =
@@ -33,7 +35,7 @@ impl Api for DescribeTopicPartitionsRequest {
                 names.into_iter().map(|name| named(name).with_error_code(ErrorCode::InvalidRequest.code())).collect(),
             );
         } else if names.is_empty() {
-            names.extend(image.topic_ids.keys().map(String::as_str));
+            names.extend(image.topic_ids.keys().map(String::as_str).filter(|name| rights.may_see(name)));
         }
         let mut room = self.response_partition_limit.clamp(1, MAX_PAGE_PARTITIONS) as usize;
         for name in names.range(first_name..) {
@@ -42,11 +44,15 @@ impl Api for DescribeTopicPartitionsRequest {
             if room == 0 {
                 return response.with_next_cursor(cursor(0));
             }
-            let answer = named(name).with_topic_authorized_operations(Operations::Topic as i32);
-            let Some(topic) = image.topic_named(name) else {
-                let refusal = check_topic_name(name).err().unwrap_or(ErrorCode::UnknownTopicOrPartition.into());
-                response.topics.push(answer.with_error_code(refusal.code));
-                continue;
+            let answer = named(name).with_topic_authorized_operations(rights.operations(true, Kind::Topic, name));
+            let topic = match check_topic_name(name)
+                .and_then(|()| Ok(rights.topic(Operation::Describe, &image, name, None)?))
+            {
+                Ok(topic) => topic,
+                Err(refusal) => {
+                    response.topics.push(answer.with_error_code(refusal.code));
+                    continue;
+                }
             };
             let skipped = if *name == first_name { first_index as usize } else { 0 };
             let partitions = topic.numbered().skip(skipped).take(room).map(|(id, partition)| {

@@ -5,18 +5,21 @@ use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse};
+use ringwake_controller::acl::Operation;
 use ringwake_controller::decide::Election;
 use ringwake_controller::protocol::ElectLeaders;
 use ringwake_wire::codec::topic_name;
 use ringwake_wire::{ErrorCode, PartitionId};
 
-use crate::api::routing::find_topic;
 use crate::api::{Api, Context, admin_timeout, error_fields, merge};
 
 impl Api for ElectLeadersRequest {
     const SERVED: RangeInclusive<i16> = 0..=2;
 
     async fn answer(self, context: &Context, _: i16) -> ElectLeadersResponse {
+        if let Err(refusal) = context.rights().check_cluster(Operation::Alter) {
+            return ElectLeadersResponse::default().with_error_code(refusal.code);
+        }
         let (image, mut wanted) = (context.shard.image(), BTreeMap::new());
         let mut by_topic = BTreeMap::<&str, Vec<_>>::new();
         let election = match self.election_type {
@@ -25,7 +28,12 @@ impl Api for ElectLeadersRequest {
             _ => return ElectLeadersResponse::default().with_error_code(ErrorCode::InvalidRequest.code()),
         };
         for named in self.topic_partitions.iter().flatten() {
-            let id = |index| Ok(PartitionId { topic: find_topic(&image, &named.topic, None)?.id, index });
+            let id = |index| {
+                Ok(PartitionId {
+                    topic: image.topic_named(&named.topic).ok_or(ErrorCode::UnknownTopicOrPartition)?.id,
+                    index,
+                })
+            };
             wanted.extend(named.partitions.iter().map(|index| ((named.topic.as_str(), *index), id(*index))));
             by_topic.entry(&named.topic).or_default();
         }

@@ -8,14 +8,15 @@ use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse};
+use ringwake_controller::acl::{CLUSTER, Kind, Operation};
 use ringwake_controller::decide::check_topic_name;
 use ringwake_controller::{Image, Partition, Topic};
 use ringwake_wire::codec::{id_text, text, topic_name};
 use ringwake_wire::{ErrorCode, NodeId};
 
 use super::create_topics;
-use crate::api::routing::{find_topic, named_controller, reachable_brokers};
-use crate::api::{Api, Context, Operations};
+use crate::api::routing::{named_controller, reachable_brokers};
+use crate::api::{Api, Context};
 use crate::groups;
 
 /// The answer waits this long for a topic that it creates, and otherwise tells the client to ask again.
@@ -33,12 +34,18 @@ impl Api for MetadataRequest {
             });
             by_name_or_id.collect::<BTreeSet<_>>()
         });
-        let mut refusals = BTreeMap::new();
+        let (mut refusals, rights) = (BTreeMap::new(), context.rights());
         if self.allow_auto_topic_creation && context.shard.config.auto_create_topics {
             let image = context.shard.image();
-            let missing =
-                wanted.iter().flatten().filter(|(name, id)| id.is_none() && image.topic_named(name).is_none());
+            let missing = wanted
+                .iter()
+                .flatten()
+                .filter(|(name, id)| id.is_none() && image.topic_named(name).is_none() && rights.may_see(name));
+            let (missing, barred): (Vec<_>, Vec<_>) = missing.partition(|(name, _)| rights.check_create(name).is_ok());
+            refusals
+                .extend(barred.into_iter().map(|(name, _)| (name.to_string(), ErrorCode::TopicAuthorizationFailed)));
             let new = missing
+                .into_iter()
                 .filter(|(name, _)| check_topic_name(name).is_ok())
                 .map(|(name, _)| create_topics::with_defaults(context, name));
             let new: Vec<_> = new.collect();
@@ -53,19 +60,26 @@ impl Api for MetadataRequest {
             None => image.topics.values().map(|topic| topic.partitions.len()).sum(),
             Some(wanted) => wanted
                 .iter()
-                .flat_map(|(name, id)| find_topic(&image, name, *id))
+                .flat_map(|(name, id)| rights.topic(Operation::Describe, &image, name, *id))
                 .map(|topic| topic.partitions.len())
                 .sum(),
         };
         if partitions > SMALL_ANSWER_PARTITIONS {
             context.shard.budgets.responses.wait_for_room().await;
         }
-        let operations = Operations::Topic.if_asked(self.include_topic_authorized_operations);
-        let found = |topic: &Topic| describe(context, &image, topic).with_topic_authorized_operations(operations);
+        let operations =
+            |topic: &Topic| rights.operations(self.include_topic_authorized_operations, Kind::Topic, &topic.name);
+        let found =
+            |topic: &Topic| describe(context, &image, topic).with_topic_authorized_operations(operations(topic));
         let topics = match wanted {
-            None => image.topic_ids.values().map(|id| found(&image.topics[id])).collect(),
+            None => image
+                .topic_ids
+                .iter()
+                .filter(|(name, _)| rights.may_see(name))
+                .map(|(_, id)| found(&image.topics[id]))
+                .collect(),
             Some(wanted) => Vec::from_iter(wanted.into_iter().map(|(name, id)| {
-                let error = match (find_topic(&image, &name, id), refusals.get(name.as_str())) {
+                let error = match (rights.topic(Operation::Describe, &image, &name, id), refusals.get(name.as_str())) {
                     (Ok(topic), _) => return found(topic),
                     _ if id.is_none() && check_topic_name(&name).is_err() => ErrorCode::InvalidTopicException,
                     (_, Some(ErrorCode::RequestTimedOut | ErrorCode::TopicAlreadyExists)) => {
@@ -93,9 +107,11 @@ impl Api for MetadataRequest {
             .with_controller_id(named_controller(context, &image))
             .with_brokers(brokers.collect())
             .with_topics(topics)
-            .with_cluster_authorized_operations(
-                Operations::Cluster.if_asked(self.include_cluster_authorized_operations),
-            )
+            .with_cluster_authorized_operations(rights.operations(
+                self.include_cluster_authorized_operations,
+                Kind::Cluster,
+                CLUSTER,
+            ))
     }
 }
 

@@ -15,22 +15,30 @@ use kafka_protocol::messages::{
     ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse, TopicName,
 };
 use ringwake_controller::Partition;
+use ringwake_controller::acl::Operation;
 use ringwake_controller::protocol::Reassign;
 use ringwake_wire::codec::topic_name;
-use ringwake_wire::{NodeId, PartitionId};
+use ringwake_wire::{ErrorCode, NodeId, PartitionId};
 
-use crate::api::routing::find_topic;
 use crate::api::{Api, Context, admin_timeout, error_fields, merge, parse_each};
 
 impl Api for AlterPartitionReassignmentsRequest {
     const SERVED: RangeInclusive<i16> = 0..=1;
 
     async fn answer(self, context: &Context, _: i16) -> AlterPartitionReassignmentsResponse {
+        if let Err(refusal) = context.rights().check_cluster(Operation::Alter) {
+            return AlterPartitionReassignmentsResponse::default()
+                .with_error_code(refusal.code)
+                .with_error_message(Some(refusal.reason.into()));
+        }
         let (image, may_change_factor) = (context.shard.image(), self.allow_replication_factor_change);
         let named =
             self.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |partition| (&topic.name, partition)));
         let parse = |(name, partition): (&TopicName, &ReassignablePartition)| {
-            let id = PartitionId { topic: find_topic(&image, name, None)?.id, index: partition.partition_index };
+            let id = PartitionId {
+                topic: image.topic_named(name).ok_or(ErrorCode::UnknownTopicOrPartition)?.id,
+                index: partition.partition_index,
+            };
             Ok((id, partition.replicas.as_ref().map(|replicas| replicas.iter().map(|id| NodeId(id.0)).collect())))
         };
         let parsed = parse_each(named, |(name, partition)| (*name, partition.partition_index), parse);
@@ -64,6 +72,11 @@ impl Api for ListPartitionReassignmentsRequest {
     const ANSWER_MAY_BE_LARGE: bool = true;
 
     async fn answer(self, context: &Context, _: i16) -> ListPartitionReassignmentsResponse {
+        if let Err(refusal) = context.rights().check_cluster(Operation::Describe) {
+            return ListPartitionReassignmentsResponse::default()
+                .with_error_code(refusal.code)
+                .with_error_message(Some(refusal.reason.into()));
+        }
         let named = self.topics.iter().flatten();
         let named: BTreeSet<_> =
             named.flat_map(|topic| topic.partition_indexes.iter().map(|index| (topic.name.as_str(), *index))).collect();

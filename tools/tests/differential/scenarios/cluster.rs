@@ -20,7 +20,6 @@ pub fn all() -> Vec<Scenario> {
         scenario!(elections, ElectLeaders[..]),
         scenario!(removing_brokers, UnregisterBroker[..]),
         scenario!(changing_voters, AddRaftVoter[..], RemoveRaftVoter[..]),
-        scenario!(access_rules, DescribeAcls[..]),
     ]
 }
 
@@ -181,13 +180,3 @@ async fn changing_voters(probe: &Probe) -> Result<()> {
     Ok(())
 }
 
-async fn access_rules(probe: &Probe) -> Result<()> {
-    const ANY: i8 = 1;
-    let names = message!(DescribeAclsRequest { resource_name_filter: NULL, principal_filter: NULL, host_filter: NULL });
-    let any = names.with_resource_type_filter(ANY).with_operation(ANY).with_permission_type(ANY);
-    probe.ask("everything", LEADER, any.clone().with_pattern_type_filter(ANY)).await;
-    let one = message!(any, DescribeAclsRequest { resource_type_filter: 2, resource_name_filter: &probe.name("t") });
-    probe.ask("one topic", LEADER, one).await;
-    probe.ask("unknown kinds", LEADER, DescribeAclsRequest::default()).await;
-    Ok(())
-}

@@ -1,5 +1,6 @@
 //! One module for each area. A scenario states no expectations: Kafka's answers are the expectations.
 
+pub mod access;
 pub mod broker_settings;
 pub mod classic_groups;
 pub mod cluster;
