@@ -1,7 +1,7 @@
 //! Waiting for other tasks of the same thread. Nothing here locks or crosses threads.
 
-use std::convert::Infallible;
 use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Poll, Waker};

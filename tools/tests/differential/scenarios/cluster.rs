@@ -179,4 +179,3 @@ async fn changing_voters(probe: &Probe) -> Result<()> {
     probe.ask("remove with the wrong directory", LEADER, remove(&cluster, FOLLOWER)).await;
     Ok(())
 }
-
