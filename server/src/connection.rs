@@ -3,19 +3,21 @@
 //! A produce request is dispatched as soon as it is read. Any other runs when its turn to be answered comes, so it
 //! sees what earlier ones did, and a connection never holds more than one large answer.
 
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::poll_immediate;
 use kafka_protocol::messages::ApiKey;
 use ringwake_runtime::net::Socket;
 use ringwake_runtime::sync::{Budget, Charge, Queue, race};
-use ringwake_runtime::{now, sleep, spawn};
+use ringwake_runtime::{now, sleep, sleep_until, spawn};
 use ringwake_wire::codec::Envelope;
-use ringwake_wire::frame::{Frame, FrameReader};
+use ringwake_wire::frame::{Backing, Frame, FrameReader};
 
 use crate::api::{self, Context, PendingAnswer};
 use crate::shard::{Reply, Shard};
@@ -27,16 +29,21 @@ const LEAST_PRODUCE_BYTES: usize = 2 << 10;
 const OTHER_REQUEST_BYTES: usize = WINDOW_BYTES / 4;
 /// A request this small is read even when memory is spent, if its connection has no other.
 const SMALL_REQUEST_BYTES: usize = 4 << 10;
+/// One this small runs even when there is no memory for decoded requests.
+const TINY_REQUEST_BYTES: usize = 256;
 const ANSWERS_PER_SEND: usize = 256;
 /// While memory is spent, a client that holds some may stand still this long, and take this long over one frame.
 pub const PATIENCE: Duration = Duration::from_secs(1);
 const PATIENCE_PER_FRAME: Duration = Duration::from_secs(10);
+/// How long a connection that has asked nothing keeps its place, once places are short.
+const PATIENCE_WITH_SILENCE: Duration = Duration::from_secs(3);
 
 struct Admitted {
     answer: PendingAnswer,
     api: ApiKey,
     read_at: Instant,
     _charges: [Option<Charge>; 3],
+    _decoded: Rc<RefCell<Charge>>,
 }
 
 struct Connection {
@@ -44,12 +51,20 @@ struct Connection {
     socket: Socket,
     window: Rc<Budget>,
     answers: Queue<Admitted>,
+    /// The largest request that it has sent whole.
+    largest: Cell<usize>,
 }
 
 /// `closed` is dropped when the connection ends.
 pub fn start(shard: &Rc<Shard>, socket: Socket, listener: Arc<str>, closed: Reply<()>) {
     let context = Context::new(shard, listener, socket.peer_host().unwrap_or_default());
-    let connection = Connection { context, socket, window: Budget::new(WINDOW_BYTES), answers: Queue::default() };
+    let connection = Connection {
+        context,
+        socket,
+        window: Budget::new(WINDOW_BYTES),
+        answers: Queue::default(),
+        largest: Cell::new(0),
+    };
     let serve = async move {
         let tallies = &connection.context.shard.tallies;
         tallies.borrow_mut().connections += 1;
@@ -68,7 +83,8 @@ impl Connection {
     async fn read_requests(&self) -> io::Result<()> {
         let shard = &self.context.shard;
         let (chunks, copied) = (shard.budgets.receive_chunks.clone(), shard.metrics.copied_bytes.clone());
-        let mut frames = FrameReader::new(shard.config.max_request_bytes, chunks, copied);
+        let mut frames =
+            FrameReader::new(shard.config.max_request_bytes, chunks, copied).with_claims(shard.budgets.claims.clone());
         let reading = async {
             loop {
                 self.window.wait_for_room().await;
@@ -78,8 +94,9 @@ impl Connection {
                 let charges = [Some(self.window.charge(size.max(least))), Some(memory), overdraft];
                 let (api, read_at) = (envelope.api, now());
                 shard.tallies.borrow_mut().received_bytes += size as u64;
-                let answer = api::dispatch(&self.context, envelope, frame.backing).await?;
-                self.answers.push(Admitted { answer, api, read_at, _charges: charges });
+                self.largest.update(|largest| largest.max(size));
+                let (answer, _decoded) = self.dispatch(envelope, size, frame.backing).await?;
+                self.answers.push(Admitted { answer, api, read_at, _charges: charges, _decoded });
             }
         };
         let ended: io::Result<()> = reading.await;
@@ -87,6 +104,25 @@ impl Connection {
         self.context.client.is_closing.set(true);
         self.window.wait_until_unused().await;
         ended
+    }
+
+    /// Gives the answer, and the charge for what the request grows to once it is decoded.
+    async fn dispatch(
+        &self,
+        envelope: Envelope,
+        size: usize,
+        backing: Backing,
+    ) -> io::Result<(PendingAnswer, Rc<RefCell<Charge>>)> {
+        let (shard, is_produce) = (&self.context.shard, envelope.api == ApiKey::Produce);
+        // A produce request holds its charge behind earlier ones, which therefore must not wait for the same budget.
+        let budget = if is_produce { &shard.budgets.requests } else { &shard.budgets.decoded }.clone();
+        let cost = Rc::new(RefCell::new(budget.charge(0)));
+        let envelope = envelope.metered(shard.config.memory.max_request_fields(), cost.clone());
+        let mut answer = api::dispatch(&self.context, envelope, backing).await?;
+        if !is_produce && size > TINY_REQUEST_BYTES {
+            answer = async move { budget.wait_for_room().then(|()| answer).await }.boxed_local();
+        }
+        Ok((answer, cost))
     }
 
     /// Memory is charged as bytes arrive, so that claiming a length costs nothing.
@@ -112,7 +148,12 @@ impl Connection {
                 overdraft = race(room, exception).await;
             }
             let began = now();
-            self.unless_stalled(is_large.then_some(waited), frames.fill(&self.socket)).await?;
+            self.unless_stalled(
+                is_large.then_some(waited),
+                self.largest.get() <= SMALL_REQUEST_BYTES,
+                frames.fill(&self.socket),
+            )
+            .await?;
             waited += if is_large { now() - began } else { Duration::ZERO };
         }
     }
@@ -156,30 +197,42 @@ impl Connection {
     async fn send(&self, mut parts: Vec<Bytes>) -> io::Result<()> {
         let began = now();
         while !parts.is_empty() {
-            parts = self.unless_stalled(Some(now() - began), self.socket.send_some(parts)).await?;
+            parts = self.unless_stalled(Some(now() - began), false, self.socket.send_some(parts)).await?;
         }
         Ok(())
     }
 
     /// Gives up on a client that has been idle too long, or that holds memory which others wait for. `holding` is
-    /// how long it has already taken over the frame that holds it.
+    /// how long it has already taken over the frame that holds it. A stranger is sending its first large request.
     async fn unless_stalled<T>(
         &self,
         holding: Option<Duration>,
+        is_stranger: bool,
         transfer: impl Future<Output = io::Result<T>>,
     ) -> io::Result<T> {
         let (shard, began) = (&self.context.shard, now());
         let stalled = async {
             let Some(taken) = holding else {
-                sleep(shard.config.max_idle).await;
+                let is_crowded = || {
+                    shard.tallies.borrow().connections as usize * shard.config.shards.len()
+                        >= shard.config.max_connections / 8 * 7
+                };
+                while self.largest.get() == 0 && now() + PATIENCE_WITH_SILENCE < began + shard.config.max_idle {
+                    sleep(PATIENCE_WITH_SILENCE).await;
+                    if is_crowded() {
+                        return Err(io::ErrorKind::TimedOut.into());
+                    }
+                }
+                sleep_until(began + shard.config.max_idle).await;
                 return Err(io::ErrorKind::TimedOut.into());
             };
             if taken < PATIENCE_PER_FRAME {
-                sleep(PATIENCE).await;
+                sleep(if is_stranger { shard.budgets.patience_with_strangers() } else { PATIENCE }).await;
             }
             while !shard.budgets.are_spent() && now() < began + shard.config.max_idle {
                 sleep(PATIENCE).await;
             }
+            shard.budgets.note_stall();
             Err(io::Error::new(io::ErrorKind::InvalidData, "it stood still in the middle of a frame"))
         };
         race(transfer, stalled).await

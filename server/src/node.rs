@@ -49,6 +49,15 @@ pub async fn run(config: Config, stop: Switch, metrics: Metrics) -> Result<(), N
     if !config.ignored.is_empty() {
         tracing::warn!("these Kafka settings have no effect here: {}", config.ignored.join(", "));
     }
+    tracing::info!(
+        "a memory budget of {} MiB for {} shards allows {} connections, requests of {} KiB and batches that \
+         decompress to {} KiB",
+        config.memory.budget_bytes >> 20,
+        config.shards.len(),
+        config.max_connections,
+        config.max_request_bytes >> 10,
+        config.memory.max_decompressed_bytes() >> 10
+    );
     let (config, incarnation) = (Arc::new(config), random());
     let directory = DataDirectory::open(&config.data_directory, config.node).await?;
     let clients = ClientListener::bind_all(&config).await?;
@@ -102,6 +111,7 @@ async fn open_voter(config: &Config, directory: &DataDirectory) -> io::Result<Op
         voters: config.network.voters.clone(),
         addresses: config.network.voter_addresses.clone(),
         defaults: config.defaults,
+        max_broker_replicas: config.max_broker_replicas,
         snapshot_interval: config.snapshot_interval,
     };
     Voter::open(&directory.controller(), settings, directory.identity().cluster.is_some()).await.map(Some)

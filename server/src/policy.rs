@@ -64,6 +64,8 @@ pub fn broker_number(image: &Image, config: &Config, name: &str) -> u64 {
 pub struct Policy {
     pub max_message_bytes: usize,
     pub max_decompressed_bytes: usize,
+    /// What this broker has the memory to decompress, whatever the topic allows.
+    pub decompression_room_bytes: usize,
     /// What batches are stored in, with the level, if not in what they came in.
     pub codec: Option<(Codec, Option<i32>)>,
     pub stamps_append_time: bool,
@@ -114,6 +116,7 @@ impl Policy {
         Self {
             max_message_bytes: parsed(value("max.message.bytes")),
             max_decompressed_bytes: parsed(value("max.decompressed.message.bytes")),
+            decompression_room_bytes: config.memory.max_decompressed_bytes(),
             codec: match value("compression.type").as_str() {
                 "uncompressed" => Some((Codec::None, None)),
                 "gzip" => Some((Codec::Gzip, Some(parsed(value("compression.gzip.level"))))),

@@ -4,7 +4,12 @@ use ringwake_server::Config;
 use ringwake_server::config::{Host, Properties};
 
 fn read(file: &str) -> Result<Config, String> {
-    let host = Host { name: "box".into(), cores: vec![0, 1, 2, 3], usable_cores: 4, max_open_files: 1024 };
+    read_within(64 << 30, file)
+}
+
+fn read_within(memory_bytes: usize, file: &str) -> Result<Config, String> {
+    let host =
+        Host { name: "box".into(), cores: vec![0, 1, 2, 3], usable_cores: 4, max_open_files: 1024, memory_bytes };
     Properties::parse(file.as_bytes())
         .and_then(|properties| Config::new(properties, &host))
         .map_err(|error| error.to_string())
@@ -63,6 +68,37 @@ fn brokers_that_share_a_machine_start_on_different_cores() {
         (cores("").len(), cores("shard.cores=3"), cores("shard.cores=any\nnum.shards=1")),
         (4, vec![Some(3)], vec![None])
     );
+}
+
+#[test]
+fn defaults_follow_from_the_memory_that_there_is() {
+    // Shards; then in MiB buffers, a journal, groups, a request and a decompressed batch.
+    let sizes = |host_mib: usize, file| {
+        let config = read_within(host_mib << 20, file).unwrap();
+        let (buffers, journal, groups) = (config.memory.buffer_bytes, config.journal_bytes, config.groups.memory_bytes);
+        let bytes =
+            [buffers, journal as usize, groups, config.max_request_bytes, config.memory.max_decompressed_bytes()];
+        (config.shards.len(), bytes.map(|bytes| bytes >> 20))
+    };
+    assert_eq!(sizes(16 << 10, ""), (4, [768, 64, 256, 100, 64]));
+    assert_eq!(sizes(256, ""), (3, [48, 16, 12, 4, 2]));
+    assert_eq!(sizes(256, "socket.request.max.bytes=104857600"), sizes(256, ""));
+    assert_eq!(sizes(16 << 10, "memory.bytes=201326592"), sizes(256, ""));
+    assert_eq!(sizes(16 << 10, "memory.bytes=8589934592").1[0], 2048);
+}
+
+#[test]
+fn what_does_not_fit_in_memory_is_refused() {
+    for (host_mib, file, expected) in [
+        (256, "memory.bytes=268435456", "memory.bytes: 256 MiB does not fit in the 256 MiB"),
+        (256, "num.shards=8", "192 MiB is too small for num.shards=8"),
+        (32, "", "give the process more memory"),
+        (256, "group.memory.bytes=100000000", "group.memory.bytes: a memory budget of 192 MiB allows at most 12582912"),
+        (256, "journal.bytes=67108864", "journal.bytes: a memory budget of 192 MiB"),
+    ] {
+        let error = read_within(host_mib << 20, file).unwrap_err();
+        assert!(error.contains(expected), "{file}: {error}");
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use procfs::process::{Process, VmFlags};
 use procfs::{ProcResult, WithCurrentSystemInfo};
 use ringwake_runtime::memory;
 use ringwake_server::Metrics;
+use ringwake_server::config::Memory;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 /// Less than this between two looks is no load that huge pages would help.
@@ -15,15 +16,25 @@ const QUIET_LOOKS: usize = 50;
 /// A load touches more memory for a while, so pages are mended this many times.
 const MENDS: usize = 3;
 
-/// Free memory is kept under load, as long as the process is smaller than one and a half times its budget.
-pub fn start(budget_bytes: usize, metrics: Metrics) -> std::io::Result<()> {
+/// Call it before other threads start. With little memory, huge pages would round it all up and hoard what is free.
+pub fn prepare(memory: &Memory) {
+    if memory.is_tight() {
+        let _the_janitor_still_looks = rustix::thread::disable_transparent_huge_pages(true);
+    } else {
+        memory::keep_huge_pages();
+    }
+}
+
+/// Free memory is kept under load, until the process is half as large again as its buffers: well within its budget.
+pub fn start(memory: &Memory, metrics: Metrics) -> std::io::Result<()> {
+    let kept_bytes = memory.buffer_bytes as u64 / 2 * 3;
     let keep_tidy = move || {
         let (mut appended, mut quiet_looks, mut mends_due) = (0, 0, 0);
         loop {
             std::thread::sleep(LOOK_INTERVAL);
             let before = std::mem::replace(&mut appended, metrics.total(|shard| &shard.appended_bytes));
             quiet_looks = if appended - before < BUSY_BYTES { quiet_looks + 1 } else { 0 };
-            if resident_bytes().is_ok_and(|bytes| bytes > budget_bytes as u64 / 2 * 3) {
+            if resident_bytes().is_ok_and(|bytes| bytes > kept_bytes) {
                 memory::release_unused();
             } else if quiet_looks == QUIET_LOOKS {
                 memory::release_unused();

@@ -6,6 +6,7 @@ mod say;
 pub mod admin;
 pub mod backup;
 pub mod bench;
+mod cgroup;
 pub mod dev;
 pub mod exit;
 mod janitor;

@@ -159,11 +159,14 @@ impl LocalCluster {
     }
 
     pub fn launch(&mut self, node: usize) -> anyhow::Result<()> {
+        let count = self.brokers.len().to_string();
         let broker = &mut self.brokers[node - 1];
         let log = File::options().create(true).append(true).open(broker.home.join("log"))?;
         broker.log_start = log.metadata()?.len() as usize;
         let mut command = Command::new(&self.binary);
-        command.args(["serve", "server.properties", "--stop-with-parent"]).current_dir(&broker.home);
+        command
+            .args(["serve", "server.properties", "--stop-with-parent", "--one-of", &count])
+            .current_dir(&broker.home);
         // In a group of their own, so that Ctrl-C reaches only the parent, which then stops them in order.
         command.process_group(0).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         broker.process = Some(command.spawn().with_context(|| format!("cannot run {}", self.binary.display()))?);

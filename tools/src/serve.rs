@@ -1,5 +1,6 @@
 //! `ringwake serve`: one node.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -7,8 +8,8 @@ use ringwake_server::config::{Host, Properties};
 use ringwake_server::{Config, Metrics};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit};
 
-use crate::janitor;
 use crate::signals::stop_on_signal;
+use crate::{cgroup, janitor};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,6 +21,9 @@ pub struct Options {
     /// Stop when the process that started this one ends
     #[arg(long, hide = true)]
     stop_with_parent: bool,
+    /// How many brokers share this one's memory limit
+    #[arg(long, hide = true, default_value = "1")]
+    one_of: NonZeroUsize,
 }
 
 pub fn parse_override(text: &str) -> Result<(String, String), &'static str> {
@@ -27,8 +31,6 @@ pub fn parse_override(text: &str) -> Result<(String, String), &'static str> {
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
-    ringwake_runtime::memory::keep_huge_pages();
-    let stop = stop_on_signal()?;
     if options.stop_with_parent {
         set_parent_process_death_signal(Some(Signal::TERM))?;
     }
@@ -42,9 +44,11 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     for (key, value) in &options.overrides {
         properties.set(key, value);
     }
-    let config = Config::new(properties, &host()?)?;
+    let config = Config::new(properties, &host(options.one_of)?)?;
+    janitor::prepare(&config.memory);
+    let stop = stop_on_signal()?;
     let metrics = Metrics::new(config.shards.len());
-    janitor::start(config.memory_bytes, metrics.clone())?;
+    janitor::start(&config.memory, metrics.clone())?;
     Ok(ringwake_runtime::run(ringwake_server::run(config, stop, metrics))??)
 }
 
@@ -55,9 +59,16 @@ pub fn raise_open_file_limit() -> usize {
     getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
-fn host() -> anyhow::Result<Host> {
+fn host(brokers: NonZeroUsize) -> anyhow::Result<Host> {
     let max_open_files = raise_open_file_limit();
     // A container's CPU quota may allow fewer cores than its affinity does.
     let (cores, usable_cores) = (ringwake_runtime::allowed_cores()?, std::thread::available_parallelism()?.get());
-    Ok(Host { name: rustix::system::uname().nodename().to_string_lossy().into(), cores, usable_cores, max_open_files })
+    let memory_bytes = cgroup::memory_limit_bytes().context("cannot tell how much memory there is")? / brokers;
+    Ok(Host {
+        name: rustix::system::uname().nodename().to_string_lossy().into(),
+        cores,
+        usable_cores,
+        max_open_files,
+        memory_bytes,
+    })
 }

@@ -49,7 +49,7 @@ impl Cluster {
             layout,
             settings: Default::default(),
         };
-        self.0.apply(&decide::create_topics(&self.0, &BTreeSet::new(), &[topic]).0);
+        self.0.apply(&decide::create_topics(&self.0, &BTreeSet::new(), &[topic], usize::MAX).0);
     }
 
     fn partition(&self) -> &Partition {

@@ -191,13 +191,21 @@ impl Log {
         self.state.borrow_mut().history.producers.expire(cutoff_ms);
     }
 
+    pub fn keep_latest_producers(&self, count: usize) {
+        self.state.borrow_mut().history.producers.keep_latest(count);
+    }
+
     /// Adds an entry at the end. The store gives notice when it is durable.
     pub fn append(self: &Rc<Self>, entry: Entry) {
         {
             let state = &mut *self.state.borrow_mut();
             assert!(entry.offset == state.end && !state.reshaping && !state.deleted);
             assert!(entry.epoch >= state.history.log_end(state.end).epoch);
+            let producers = state.history.producers.count();
             state.history.record(&entry, wall_clock_ms());
+            if state.history.producers.count() > producers {
+                self.store.note_new_producer();
+            }
             state.end = entry.end();
             state.unclaimed_bytes += frame::size(&entry);
             state.unstored_bytes += frame::size(&entry);

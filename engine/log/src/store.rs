@@ -28,6 +28,7 @@ const TIDY_INTERVAL: Duration = Duration::from_secs(1);
 const CONCURRENT_FILE_CHANGES: usize = 64;
 /// How many logs at a time are asked to let go of the journal's oldest rounds.
 const RELIEVED_AT_ONCE: usize = 32;
+const PRODUCERS_PER_NOTICE: usize = 1024;
 /// A bound on a mark's size apart from its epochs.
 const MARK_BYTES: usize = 80;
 /// Leaves room for the topic id and the partition within a file name's 255 bytes.
@@ -61,6 +62,10 @@ pub enum Notice {
     /// The log's durable end has moved.
     Durable(PartitionId),
     Damaged(PartitionId),
+    /// Writes have begun to wait for disk space or for file descriptors.
+    ShortOfSpace,
+    /// The logs have come to know many more producers.
+    MoreProducers,
     /// The disk failed. Nothing more becomes durable, and the broker must stop.
     Failed(StorageError),
 }
@@ -92,6 +97,7 @@ pub struct Store {
     in_flight: RefCell<BTreeMap<u64, Instant>>,
     operations_begun: Cell<u64>,
     shortages: Cell<usize>,
+    new_producers: Cell<usize>,
     flush_times: RefCell<Timings>,
     flushed_at: Cell<Option<Instant>>,
 }
@@ -120,6 +126,7 @@ impl Store {
             in_flight: RefCell::default(),
             operations_begun: Cell::new(0),
             shortages: Cell::new(0),
+            new_producers: Cell::new(0),
             flush_times: RefCell::default(),
             flushed_at: Cell::new(None),
         });
@@ -183,6 +190,7 @@ impl Store {
             waited = true;
             if self.shortages.replace(self.shortages.get() + 1) == 0 {
                 tracing::warn!("writes are refused until this passes: {error}");
+                self.notices.push(Notice::ShortOfSpace);
                 self.progress.notify();
             }
         };
@@ -232,6 +240,13 @@ impl Store {
     pub(crate) fn note_durable(&self, partition: PartitionId) {
         self.notices.push(Notice::Durable(partition));
         self.progress.notify();
+    }
+
+    pub(crate) fn note_new_producer(&self) {
+        self.new_producers.update(|count| (count + 1) % PRODUCERS_PER_NOTICE);
+        if self.new_producers.get() == 0 {
+            self.notices.push(Notice::MoreProducers);
+        }
     }
 
     pub(crate) fn note_stored(&self, log: &Rc<Log>, end: Offset, bytes: usize) {

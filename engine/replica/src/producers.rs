@@ -119,9 +119,20 @@ impl Producers {
             producer.last_write_ms = now_ms;
         }
         if self.known.len() > MAX_PRODUCERS {
+            self.keep_latest(MAX_PRODUCERS / 10 * 9 + 1);
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.known.len()
+    }
+
+    /// Forgets all but the `count` producers that wrote last.
+    pub fn keep_latest(&mut self, count: usize) {
+        if let Some(last_to_go) = self.known.len().checked_sub(count + 1) {
             let mut by_age: Vec<_> = self.known.iter().map(|(id, known)| (known.last_write_ms, *id)).collect();
-            let cutoff = *by_age.select_nth_unstable(MAX_PRODUCERS / 10).1;
-            self.forget(|id, last_write_ms| (last_write_ms, id) < cutoff);
+            let cutoff = *by_age.select_nth_unstable(last_to_go).1;
+            self.forget(|id, last_write_ms| (last_write_ms, id) <= cutoff);
         }
     }
 

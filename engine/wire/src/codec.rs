@@ -1,13 +1,16 @@
 //! Requests and responses to and from frames, with bounds that the message library lacks.
 
+use std::cell::RefCell;
 use std::io;
 use std::ops::Range;
+use std::rc::Rc;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use bytes::{Buf, Bytes};
 use kafka_protocol::messages::{ApiKey, RequestHeader, ResponseHeader, TopicName};
 use kafka_protocol::protocol::buf::{ByteBuf, NotEnoughBytesError};
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+use ringwake_runtime::sync::Charge;
 
 use crate::gather::Gather;
 
@@ -16,6 +19,10 @@ use crate::gather::Gather;
 pub const MAX_STRUCTURE_BYTES: usize = 2 << 20;
 /// A field of this size or more costs nothing beyond its own bytes.
 const PAYLOAD_FROM: usize = 512;
+/// What one field of a request may come to in memory, with its part of the answer.
+pub const FIELD_COST_BYTES: usize = 128;
+/// A UUID's.
+const WIDEST_FIELD_BYTES: usize = 16;
 
 pub fn malformed(cause: impl std::fmt::Display) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause.to_string())
@@ -40,6 +47,8 @@ pub struct Envelope {
     pub version: i16,
     pub correlation_id: i32,
     bytes: Bytes,
+    max_fields: usize,
+    cost: Option<Rc<RefCell<Charge>>>,
 }
 
 impl Envelope {
@@ -47,14 +56,24 @@ impl Envelope {
         let mut start = &bytes[..];
         let (key, version, correlation_id) = (start.try_get_i16()?, start.try_get_i16()?, start.try_get_i32()?);
         let api = ApiKey::try_from(key).map_err(|()| malformed(format!("unknown API key {key}")))?;
-        Ok(Self { api, version, correlation_id, bytes })
+        Ok(Self { api, version, correlation_id, bytes, max_fields: usize::MAX, cost: None })
+    }
+
+    /// Has decoding stop at `max_fields`, and set `cost` to what those that it read take.
+    pub fn metered(self, max_fields: usize, cost: Rc<RefCell<Charge>>) -> Self {
+        Self { max_fields, cost: Some(cost), ..self }
     }
 
     /// The request, and the id that its client gave itself.
     pub fn decode<R: Request>(&self) -> io::Result<(R, StrBytes)> {
-        let mut bytes = Bounded { bytes: self.bytes.clone(), allowance: MAX_STRUCTURE_BYTES };
+        let mut bytes = Bounded { bytes: self.bytes.clone(), allowance: MAX_STRUCTURE_BYTES, fields: self.max_fields };
         RequestHeader::decode(&mut bytes, R::header_version(self.version))
             .and_then(|header| Ok((R::decode(&mut bytes, self.version)?, header.client_id.unwrap_or_default())))
+            .inspect(|_| {
+                if let Some(cost) = &self.cost {
+                    cost.borrow_mut().set((self.max_fields - bytes.fields) * FIELD_COST_BYTES);
+                }
+            })
             .map_err(|error| {
                 let (api, version) = (self.api, self.version);
                 malformed(format!(
@@ -69,11 +88,12 @@ impl Envelope {
 struct Bounded {
     bytes: Bytes,
     allowance: usize,
+    fields: usize,
 }
 
 impl Buf for Bounded {
     fn remaining(&self) -> usize {
-        self.bytes.len().min(self.allowance)
+        self.bytes.len().min(self.allowance).min(self.fields.saturating_mul(WIDEST_FIELD_BYTES))
     }
 
     fn chunk(&self) -> &[u8] {
@@ -83,6 +103,7 @@ impl Buf for Bounded {
     fn advance(&mut self, count: usize) {
         self.bytes.advance(count);
         self.allowance -= count;
+        self.fields = self.fields.saturating_sub(1);
     }
 }
 

@@ -8,7 +8,7 @@ use std::io::{Read, Write};
 use bytes::Buf;
 use zstd::zstd_safe::DCtx;
 
-/// The most that one batch's records may take once decompressed.
+/// The most that one batch's records may take once decompressed. A broker with little memory admits less.
 pub const MAX_DECOMPRESSED_BYTES: usize = 64 << 20;
 
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
@@ -62,46 +62,45 @@ impl Codec {
         }
     }
 
-    /// Fails with [`io::ErrorKind::FileTooLarge`] past [`MAX_DECOMPRESSED_BYTES`].
-    pub fn decompress(self, bytes: &[u8]) -> io::Result<Cow<'_, [u8]>> {
+    /// Fails with [`io::ErrorKind::FileTooLarge`] past `limit` bytes.
+    pub fn decompress(self, bytes: &[u8], limit: usize) -> io::Result<Cow<'_, [u8]>> {
         Ok(Cow::Owned(match self {
             Self::None => return Ok(Cow::Borrowed(bytes)),
-            Self::Gzip => read_bounded(flate2::bufread::MultiGzDecoder::new(bytes), bytes.len())?,
-            Self::Snappy => unsnap(bytes)?,
-            Self::Lz4 => read_bounded(lz4_flex::frame::FrameDecoder::new(bytes), bytes.len())?,
-            Self::Zstd => unzstd(bytes)?,
+            Self::Gzip => read_bounded(flate2::bufread::MultiGzDecoder::new(bytes), bytes.len(), limit)?,
+            Self::Snappy => unsnap(bytes, limit)?,
+            Self::Lz4 => read_bounded(lz4_flex::frame::FrameDecoder::new(bytes), bytes.len(), limit)?,
+            Self::Zstd => unzstd(bytes, limit)?,
         }))
     }
 }
 
-fn check_size(size: usize) -> io::Result<()> {
-    if size > MAX_DECOMPRESSED_BYTES {
-        let limit = format!("the records take more than {MAX_DECOMPRESSED_BYTES} bytes");
-        return Err(io::Error::new(io::ErrorKind::FileTooLarge, limit));
+fn check_size(size: usize, limit: usize) -> io::Result<()> {
+    if size > limit {
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("the records take more than {limit} bytes")));
     }
     Ok(())
 }
 
-fn read_bounded(decoder: impl Read, compressed_size: usize) -> io::Result<Vec<u8>> {
-    let mut output = Vec::with_capacity(compressed_size * 2);
-    check_size(decoder.take(MAX_DECOMPRESSED_BYTES as u64 + 1).read_to_end(&mut output)?)?;
+fn read_bounded(decoder: impl Read, compressed_size: usize, limit: usize) -> io::Result<Vec<u8>> {
+    let mut output = Vec::with_capacity((compressed_size * 2).min(limit));
+    check_size(decoder.take(limit as u64 + 1).read_to_end(&mut output)?, limit)?;
     Ok(output)
 }
 
 /// A context that has failed is in the middle of a frame, and is not used again.
-fn unzstd(bytes: &[u8]) -> io::Result<Vec<u8>> {
+fn unzstd(bytes: &[u8], limit: usize) -> io::Result<Vec<u8>> {
     let mut context = ZSTD_CONTEXT.take().unwrap_or_default();
-    let output = read_bounded(zstd::Decoder::with_context(bytes, &mut context), bytes.len())?;
+    let output = read_bounded(zstd::Decoder::with_context(bytes, &mut context), bytes.len(), limit)?;
     ZSTD_CONTEXT.set(Some(context).filter(|context| context.sizeof() <= MAX_KEPT_CONTEXT_BYTES));
     Ok(output)
 }
 
 /// Java frames snappy blocks the xerial way; other clients send one raw block.
-fn unsnap(bytes: &[u8]) -> io::Result<Vec<u8>> {
+fn unsnap(bytes: &[u8], limit: usize) -> io::Result<Vec<u8>> {
     let mut output = vec![];
     let mut append = |block: &[u8]| {
         let (start, end) = (output.len(), output.len() + snap::raw::decompress_len(block)?);
-        check_size(end)?;
+        check_size(end, limit)?;
         output.resize(end, 0);
         io::Result::Ok(snap::raw::Decoder::new().decompress(block, &mut output[start..])?)
     };

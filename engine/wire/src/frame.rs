@@ -7,7 +7,7 @@ use std::io;
 use std::rc::Rc;
 
 use bytes::{Buf, Bytes, BytesMut};
-use ringwake_runtime::buffer::{self, BLOCK, Counter};
+use ringwake_runtime::buffer::{self, Counter};
 use ringwake_runtime::net::Socket;
 use ringwake_runtime::sync::{Budget, Charge};
 
@@ -15,7 +15,8 @@ const PREFIX: usize = 4;
 const MIN_CHUNK: usize = 1 << 10;
 const MAX_CHUNK: usize = 256 << 10;
 const LARGE_FRAME: usize = 64 << 10;
-/// A claimed length is believed up to this size. Beyond it the buffer grows with what has really arrived.
+/// A claimed length is believed up to this size, while there is room for claims. Beyond it the buffer grows with
+/// what has really arrived.
 const BELIEVED: usize = 2 << 20;
 
 /// The buffer that a slice keeps alive, however small the slice is.
@@ -45,6 +46,8 @@ pub struct FrameReader {
     max_frame: usize,
     chunks: Rc<Budget>,
     chunk_charge: Charge,
+    claims: Rc<Budget>,
+    claim: Option<Charge>,
     copied: Counter,
 }
 
@@ -52,7 +55,13 @@ impl FrameReader {
     /// Chunks grow only while `chunks` has room.
     pub fn new(max_frame: usize, chunks: Rc<Budget>, copied: Counter) -> Self {
         let (buffer, backing, chunk_charge) = (BytesMut::new(), Backing::default(), chunks.charge(0));
-        Self { buffer, backing, chunk_size: MIN_CHUNK, max_frame, chunks, chunk_charge, copied }
+        let claims = Budget::new(usize::MAX);
+        Self { buffer, backing, chunk_size: MIN_CHUNK, max_frame, chunks, chunk_charge, claims, claim: None, copied }
+    }
+
+    /// Sets room aside for a frame that has not arrived only while `claims` has any.
+    pub fn with_claims(self, claims: Rc<Budget>) -> Self {
+        Self { claims, ..self }
     }
 
     /// For connections that are few in number.
@@ -89,8 +98,8 @@ impl FrameReader {
         }
         self.buffer.advance(PREFIX);
         let frame = Frame { bytes: self.buffer.split_to(needed - PREFIX).freeze(), backing: self.backing };
-        if self.backing.size > MAX_CHUNK + BLOCK {
-            // A connection that goes idle must not keep a large buffer alive.
+        if self.claim.take().is_some() {
+            // A connection that goes idle must not keep more than a chunk alive.
             self.move_to_new_buffer(self.chunk_size.max(self.buffer.len()));
         }
         Ok(Some(frame))
@@ -99,15 +108,22 @@ impl FrameReader {
     /// Receives once. Call it only when [`FrameReader::take`] gave nothing.
     pub async fn fill(&mut self, socket: &Socket) -> io::Result<()> {
         let (needed, held, capacity) = (self.needed()?, self.buffer.len(), self.buffer.capacity());
-        if needed >= LARGE_FRAME {
+        if needed > self.chunk_size.max(capacity) && self.claims.available() == 0 {
+            if held == capacity {
+                self.move_to_claimed_buffer((held * 2).max(MIN_CHUNK).min(needed), false);
+            }
+        } else if needed >= LARGE_FRAME {
             if capacity < needed && (capacity < needed.min(BELIEVED) || held == capacity) {
-                self.move_to_new_buffer((needed + MIN_CHUNK).min(BELIEVED.max(held * 8)));
+                self.move_to_claimed_buffer((needed + MIN_CHUNK).min(BELIEVED.max(held * 8)), true);
             }
         } else if capacity < needed.max(MIN_CHUNK / 2) {
             let grown = if self.chunks.available() > 0 { self.chunk_size * 2 } else { self.chunk_size / 2 };
             self.chunk_size = grown.clamp(MIN_CHUNK, MAX_CHUNK);
             self.chunk_charge.set(self.chunk_size);
-            self.move_to_new_buffer(self.chunk_size.max(needed));
+            match needed > self.chunk_size {
+                true => self.move_to_claimed_buffer(needed, true),
+                false => self.move_to_new_buffer(self.chunk_size),
+            }
         }
         let buffer = std::mem::take(&mut self.buffer);
         let room = buffer.capacity() - buffer.len();
@@ -122,6 +138,12 @@ impl FrameReader {
                 None => self.fill(socket).await?,
             }
         }
+    }
+
+    fn move_to_claimed_buffer(&mut self, size: usize, is_believed: bool) {
+        // A buffer that only doubles is paid for by the bytes in it.
+        self.claim = Some(self.claims.charge(if is_believed { size } else { 0 }));
+        self.move_to_new_buffer(size);
     }
 
     fn move_to_new_buffer(&mut self, size: usize) {

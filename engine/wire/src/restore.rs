@@ -25,6 +25,13 @@ pub fn marked_offsets(request: &ProduceRequest) -> Option<Range<Offset>> {
     Some(Offset(field.try_get_i64().ok()?)..Offset(field.try_get_i64().ok()?))
 }
 
+/// The most memory that restoring `length` bytes of batches takes: a copy of each, and the fillers.
+pub fn cost_bytes(length: usize, offsets: &Range<Offset>) -> usize {
+    const FILLER_BYTES: usize = 256;
+    let span = offsets.end.0.saturating_sub(offsets.start.0).clamp(0, GREATEST_OFFSET.0);
+    length * 2 + (span / i64::from(i32::MAX)) as usize * FILLER_BYTES
+}
+
 /// The entries that cover `offsets`, with fillers where the batches leave gaps. Pass each other batch through
 /// [`Batch::restored`] before it is stored.
 pub fn lay_out(records: Bytes, offsets: Range<Offset>) -> Result<Vec<Entry>, Refusal> {

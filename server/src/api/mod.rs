@@ -81,7 +81,7 @@ impl Context {
 
     /// Whether a request that waits for data should be answered with what there is, to free what it holds.
     fn must_not_wait(&self) -> bool {
-        self.client.is_closing.get() || self.shard.budgets.requests.available() == 0
+        self.client.is_closing.get() || self.shard.budgets.hold_requests_up()
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ringwake_controller::settings::{Kind, list_items};
 
 use super::properties::{ConfigError, Properties, invalid};
-use super::{INT, MIB, SEGMENT_BYTES};
+use super::{INT, MIB, Memory, SEGMENT_BYTES};
 use crate::groups::Assignor;
 
 /// A setting that a group may have a value of its own for, within bounds.
@@ -51,7 +51,7 @@ impl Adjustable {
 }
 
 impl GroupConfig {
-    pub(super) fn take(given: &mut Properties) -> Result<Self, ConfigError> {
+    pub(super) fn take(given: &mut Properties, memory: &Memory) -> Result<Self, ConfigError> {
         const POLICIES: Kind = Kind::Word(&["bidirectional", "upgrade", "downgrade", "disabled"]);
         let migration = given.checked_or("group.consumer.migration.policy", POLICIES, "bidirectional")?;
         let assignors =
@@ -67,7 +67,7 @@ impl GroupConfig {
             ("group.consumer.max.heartbeat.interval.ms", 15_000),
         ];
         let config = Self {
-            memory_bytes: given.number_or("group.memory.bytes", 1024..=usize::MAX, 256 * MIB)?,
+            memory_bytes: memory.take_group_bytes(given)?,
             topic_partitions: given.number_or("offsets.topic.num.partitions", 1..=10_000, 50)?,
             topic_replication_factor: given.number("offsets.topic.replication.factor", 1..=i16::MAX as usize)?,
             topic_segment_bytes: given.checked_or("offsets.topic.segment.bytes", SEGMENT_BYTES, "104857600")?,

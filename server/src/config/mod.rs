@@ -1,6 +1,7 @@
 //! A node's settings, under Kafka's names. `docs/configuration.md` lists them.
 
 mod groups;
+mod memory;
 mod network;
 mod properties;
 
@@ -15,6 +16,7 @@ use ringwake_replica::LagLimits;
 use ringwake_wire::NodeId;
 
 pub use groups::GroupConfig;
+pub use memory::Memory;
 pub use network::{Endpoint, Network, PEER_PORT_OFFSET};
 use properties::invalid;
 pub use properties::{ConfigError, Known, Properties, is_kafka_key};
@@ -24,7 +26,6 @@ const INT: usize = i32::MAX as usize;
 /// Smaller than a topic may ask for, so that tests can roll segments often.
 const SEGMENT_BYTES: Kind = Kind::Int(64 << 10, i32::MAX);
 const MAX_SHARDS: usize = 256;
-const MEMORY_PER_SHARD: usize = 192 * MIB;
 /// Keeps any batch within a frame between nodes.
 const MAX_REQUEST_BYTES: usize = 200 * MIB;
 
@@ -39,6 +40,8 @@ pub struct Host {
     /// How many of them it may keep busy.
     pub usable_cores: usize,
     pub max_open_files: usize,
+    /// The machine's memory, or less if a cgroup says so.
+    pub memory_bytes: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -49,7 +52,7 @@ pub struct Config {
     pub data_directory: PathBuf,
     /// The core that each shard is pinned to.
     pub shards: Vec<Option<usize>>,
-    pub memory_bytes: usize,
+    pub memory: Memory,
     pub journal_bytes: u64,
     /// What the file gives for the settings that can change at run time, by their broker names.
     pub changeable: Settings,
@@ -74,6 +77,8 @@ pub struct Config {
     pub max_fetch_bytes: usize,
     pub max_connections: usize,
     pub max_idle: Duration,
+    /// How many replicas this node, as the active controller, creates on any one broker.
+    pub max_broker_replicas: usize,
 
     /// Kafka settings that were given and have no effect.
     pub ignored: Vec<String>,
@@ -89,7 +94,9 @@ impl Config {
             }
             (node, broker) => NodeId(node.or(broker.filter(|id| *id >= 0)).unwrap_or(1)),
         };
-        let shards = shards(given, node, host)?;
+        let total = memory::Total::take(given, host)?;
+        let shards = shards(given, node, host, total.affordable_shards())?;
+        let memory = total.among(shards.len())?;
         let rebalance_after =
             Duration::from_secs(given.number_or("leader.imbalance.check.interval.seconds", 1..=INT as u64, 5)?);
         let session_timeout = given.millis("broker.session.timeout.ms", 2000)?;
@@ -98,18 +105,13 @@ impl Config {
             network: Network::take(given, node, &host.name)?,
             rack: given.text("broker.rack"),
             data_directory: data_directory(given)?,
-            memory_bytes: given.number_or(
-                "memory.bytes",
-                MIB * shards.len()..=usize::MAX,
-                MEMORY_PER_SHARD * shards.len(),
-            )?,
             shards,
-            journal_bytes: given.number_or("journal.bytes", 256 << 10..=1 << 30, 64 << 20)?,
+            journal_bytes: memory.take_journal_bytes(given)?,
             changeable: changeable(given)?,
             retention_interval: given.millis("log.retention.check.interval.ms", 300_000)?,
             compacts: given.flag("log.cleaner.enable", true)?,
             follower_reads: given.checked("replica.selector.class", Kind::Word(&[RACK_AWARE]))?.is_some(),
-            groups: GroupConfig::take(given)?,
+            groups: GroupConfig::take(given, &memory)?,
             scrub_interval: given.millis("log.scrub.interval.ms", 24 * 3600 * 1000)?,
             auto_create_topics: given.flag("auto.create.topics.enable", true)?,
             delete_topics: given.flag("delete.topic.enable", true)?,
@@ -127,11 +129,19 @@ impl Config {
             rebalance_after: given.flag("auto.leader.rebalance.enable", true)?.then_some(rebalance_after),
             heartbeat_interval: given.millis("broker.heartbeat.interval.ms", 250)?.min(session_timeout / 4),
             snapshot_interval: given.number_or("metadata.log.max.records.between.snapshots", 4..=100_000, 256)?,
-            max_request_bytes: given.number_or("socket.request.max.bytes", 1024..=MAX_REQUEST_BYTES, 100 * MIB)?,
+            // Kafka's sample file sets this, so too much is lowered and not refused.
+            max_request_bytes: given
+                .number_or("socket.request.max.bytes", 1024..=MAX_REQUEST_BYTES, 100 * MIB)?
+                .min(memory.shard_share_bytes()),
             max_fetch_bytes: given.number_or("fetch.max.bytes", 1024..=INT, 55 * MIB)?,
             // The other half of the descriptors is for segments and peers.
-            max_connections: given.number_or("max.connections", 0..=INT, INT)?.min(host.max_open_files / 2),
+            max_connections: given
+                .number_or("max.connections", 0..=INT, INT)?
+                .min(host.max_open_files / 2)
+                .min(memory.max_connections()),
             max_idle: given.millis("connections.max.idle.ms", 600_000)?,
+            max_broker_replicas: given.number_or("max.broker.partitions", 1..=INT, memory.max_replicas().min(INT))?,
+            memory,
             ignored: vec![],
             known: BTreeMap::new(),
         };
@@ -140,9 +150,9 @@ impl Config {
         Ok(config)
     }
 
-    /// A part of one shard's memory, in twelfths.
+    /// A part of one shard's buffers, in twelfths.
     pub(crate) fn shard_memory(&self, twelfths: usize) -> usize {
-        self.memory_bytes / self.shards.len() / 12 * twelfths
+        self.memory.buffer_bytes / self.shards.len() / 12 * twelfths
     }
 }
 
@@ -191,7 +201,12 @@ fn data_directory(given: &mut Properties) -> Result<PathBuf, ConfigError> {
 }
 
 /// Nodes start at different cores, so that those that share a machine do not all crowd its first ones.
-fn shards(given: &mut Properties, node: NodeId, host: &Host) -> Result<Vec<Option<usize>>, ConfigError> {
+fn shards(
+    given: &mut Properties,
+    node: NodeId,
+    host: &Host,
+    affordable: usize,
+) -> Result<Vec<Option<usize>>, ConfigError> {
     const KEY: &str = "shard.cores";
     let (listed, allowed) = (given.list(KEY), &host.cores);
     let unpinned = matches!(&listed[..], [only] if only.eq_ignore_ascii_case("any"));
@@ -206,6 +221,7 @@ fn shards(given: &mut Properties, node: NodeId, host: &Host) -> Result<Vec<Optio
     } else {
         listed.iter().map(core).collect::<Result<_, _>>()?
     };
-    let count = given.number_or("num.shards", 1..=MAX_SHARDS, cores.len().min(host.usable_cores).min(MAX_SHARDS))?;
+    let usual = cores.len().min(host.usable_cores).min(affordable).min(MAX_SHARDS);
+    let count = given.number_or("num.shards", 1..=MAX_SHARDS, usual)?;
     Ok((0..count).map(|shard| (!unpinned).then(|| cores[(node.0 as usize * count + shard) % cores.len()])).collect())
 }

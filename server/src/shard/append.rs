@@ -126,6 +126,8 @@ impl Shard {
         } else if let Some(partition) = partition {
             self.lead(&partition, |leading| self.admit(&partition, leading, append));
             self.stir(&partition);
+        } else if self.opening.borrow().contains(&id) {
+            append.ticket.set(Err(out_of_space()));
         }
     }
 

@@ -85,7 +85,8 @@ impl Shard {
             log.note_compacted_everywhere(leading.least_durable(replicas, log, |bounds| bounds.compacted));
             log.compaction_target(rules)
         });
-        log.compact(target, rules, self.setting(CLEANER_MEMORY) as usize / self.config.shards.len()).await;
+        let key_bytes = self.setting(CLEANER_MEMORY) as usize / self.config.shards.len();
+        log.compact(target, rules, key_bytes.min(self.config.memory.shard_share_bytes())).await;
         if log.bounds().compacted > before.compacted {
             tracing::info!(event = "compaction", "{partition}: compacted up to offset {}", log.bounds().compacted);
         }

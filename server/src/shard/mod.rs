@@ -2,6 +2,7 @@
 //! Other threads reach it only by sending it closures.
 
 mod append;
+mod budgets;
 mod changes;
 mod cleanup;
 mod leading;
@@ -23,12 +24,13 @@ use futures_util::future::join_all;
 use ringwake_controller::{ControllerClient, Image};
 use ringwake_log::{JournalFile, Log, Notice, StorageError, Store};
 use ringwake_runtime::mesh::{self, Mesh, Seat};
-use ringwake_runtime::sync::{Budget, Event, OnDrop, race};
+use ringwake_runtime::sync::{Event, OnDrop, race};
 use ringwake_runtime::{Timings, now, sleep, spawn};
 use ringwake_wire::{BrokerEpoch, LogEnd, PartitionId, ProducerId, TopicId};
 use uuid::Uuid;
 
 pub use append::{Acks, Appended, Receipt};
+pub use budgets::Budgets;
 pub use leading::Leading;
 pub use partition::{Following, Partition, Role};
 pub use read::{Read, ReadOutcome, Reader, Watcher};
@@ -51,28 +53,6 @@ pub struct ShardSetup {
     pub metrics: ShardMetrics,
     pub cluster: Uuid,
     pub run: BrokerEpoch,
-}
-
-/// The shard's memory for clients. Replication and the logs' tails have shares of their own.
-pub struct Budgets {
-    /// Requests from their first byte until they are answered.
-    pub requests: Rc<Budget>,
-    /// Lets one request finish arriving when `requests` is spent, since half-read ones free nothing.
-    pub overdraft: Rc<Budget>,
-    pub responses: Rc<Budget>,
-    pub receive_chunks: Rc<Budget>,
-    /// What followers have yet to flush. Past it, every producer waits for them.
-    pub uncommitted: Rc<Budget>,
-    pub fetch_sessions: Rc<Budget>,
-    /// Members and committed offsets.
-    pub groups: Rc<Budget>,
-}
-
-impl Budgets {
-    /// Whether some client is waiting for memory.
-    pub fn are_spent(&self) -> bool {
-        self.requests.available() == 0 || self.responses.available() == 0
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -129,21 +109,12 @@ pub struct Shard {
 impl Shard {
     /// The shard thread's main.
     pub async fn run(ShardSetup { config, seat, journal, partitions, metrics, cluster, run }: ShardSetup) {
-        let budget = |twelfths| Budget::new(config.shard_memory(twelfths));
         let shard = Rc::new(Self {
             cluster,
             run,
             mesh: Mesh::new(seat),
             controller: ControllerClient::new(config.network.voters.clone()),
-            budgets: Budgets {
-                requests: budget(3),
-                overdraft: Budget::new(1),
-                responses: budget(2),
-                receive_chunks: budget(1),
-                uncommitted: budget(1),
-                fetch_sessions: budget(1),
-                groups: Budget::new(config.groups.memory_bytes / config.shards.len()),
-            },
+            budgets: Budgets::new(&config),
             producer_ids: RefCell::default(),
             links: RefCell::default(),
             feeds: RefCell::default(),
@@ -183,6 +154,13 @@ impl Shard {
                 Notice::Damaged(id) => {
                     self.partition(id).into_iter().for_each(|partition| replication::repair(self, partition))
                 }
+                Notice::ShortOfSpace => {
+                    // Partitions that are being created may now take any time, so nobody waits for them.
+                    let parked: Vec<_> = self.parked.borrow().keys().copied().collect();
+                    parked.into_iter().for_each(|id| self.unpark(id));
+                    self.changed.notify();
+                }
+                Notice::MoreProducers => self.limit_producers(),
                 Notice::Failed(error) => {
                     let report = self.changed.wait_for(|| self.failure_report.take()).await;
                     self.phase.set(Phase::Closed);

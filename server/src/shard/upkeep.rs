@@ -105,6 +105,23 @@ impl Shard {
         }
     }
 
+    /// Keeps the shard's producers within their share. The partitions with the most forget their longest idle ones,
+    /// so that a flood on one costs the others nothing.
+    pub(super) fn limit_producers(&self) {
+        let (partitions, limit) = (self.all_partitions(), self.config.memory.max_producers_per_shard());
+        let mut counts: Vec<_> = partitions.iter().map(|partition| partition.log.history().producers.count()).collect();
+        if counts.iter().sum::<usize>() <= limit {
+            return;
+        }
+        counts.sort_unstable();
+        let (mut room, mut level) = (limit / 10 * 9, 0);
+        for (place, count) in counts.iter().enumerate() {
+            level = room / (counts.len() - place);
+            room -= level.min(*count);
+        }
+        partitions.iter().for_each(|partition| partition.log.keep_latest_producers(level.max(1)));
+    }
+
     /// Reads every segment now and then, slowly, so that damage is repaired while other copies are still good. The
     /// first pass starts at a random time and place, or frequent restarts would keep some data from ever being read.
     async fn scrub(self: Rc<Self>) {

@@ -74,7 +74,13 @@ impl Sim {
         let voters = (1..).zip(roles).filter(|(_, roles)| roles.contains("controller"));
         let voters = voters.map(|(id, _)| format!("{id}@node{id}:19092")).collect::<Vec<_>>().join(",");
         let node = |(id, roles): (usize, &&str)| {
-            let host = Host { name: format!("node{id}"), cores: vec![0], usable_cores: 1, max_open_files: 1 << 20 };
+            let host = Host {
+                name: format!("node{id}"),
+                cores: vec![0],
+                usable_cores: 1,
+                max_open_files: 1 << 20,
+                memory_bytes: 64 << 30,
+            };
             let listeners = [("broker", "PLAINTEXT://:9092"), ("controller", "CONTROLLER://:19092")];
             let listeners: Vec<_> =
                 listeners.iter().filter(|(role, _)| roles.contains(role)).map(|(_, text)| *text).collect();
@@ -82,15 +88,13 @@ impl Sim {
             properties.set("node.id", id).set("process.roles", roles).set("controller.quorum.voters", &voters);
             properties.set("listeners", listeners.join(",")).set("log.dirs", DATA).set("num.shards", shards);
             // Small, so that journals wrap, caches evict, segments roll and snapshots are taken.
-            properties
-                .set("journal.bytes", 256 << 10)
-                .set("memory.bytes", shards << 20)
-                .set("log.segment.bytes", 256 << 10);
+            properties.set("journal.bytes", 256 << 10).set("log.segment.bytes", 256 << 10);
             properties.set("metadata.log.max.records.between.snapshots", 16);
             for (key, value) in settings {
                 properties.set(key, value.split('|').cycle().nth(id - 1).unwrap());
             }
-            let (config, machine) = (Config::new(properties, &host).unwrap(), Machine::new(&host.name));
+            let (mut config, machine) = (Config::new(properties, &host).unwrap(), Machine::new(&host.name));
+            config.memory.buffer_bytes = shards << 20;
             Node {
                 machine,
                 metrics: Metrics::new(config.shards.len()),

@@ -226,3 +226,18 @@ fn rule_24_a_full_disk_refuses_writes_until_there_is_room() {
         eventually("writes resume", async || produce(1, ALL, &["b"]).await == Ok(2)).await;
     });
 }
+
+#[test]
+fn rule_24_appends_to_a_partition_that_finds_no_room_are_refused() {
+    scenario(&[], async |sim| {
+        sim.machine(1).stall_disk(ms(1500));
+        fill_disk(sim);
+        let assignments = vec![vec![ringwake_wire::NodeId(1)]];
+        let spec = ringwake_wire::client::TopicSpec { name: "new".into(), assignments, ..Default::default() };
+        let client = ringwake_wire::client::Cluster::new(vec![crate::cluster::address(2)]);
+        let _creating = ringwake_runtime::spawn(async move { drop(client.create_topic(&spec).await) });
+        sleep(ms(300)).await;
+        let parked = ringwake_runtime::timeout(ms(10_000), produce_to(1, "new", ALL, batch(&["a"], None)));
+        assert_eq!(parked.await, Some(Err(ErrorCode::KafkaStorageError)));
+    });
+}

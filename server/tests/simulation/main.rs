@@ -8,6 +8,7 @@ mod compaction;
 mod disk;
 mod elections;
 mod events;
+mod fuzz;
 mod groups;
 mod isr;
 mod load;

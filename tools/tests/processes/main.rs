@@ -6,6 +6,7 @@ mod bench;
 mod commands;
 mod faults;
 mod librdkafka;
+mod limits;
 mod moves;
 mod running;
 mod zero_copy;

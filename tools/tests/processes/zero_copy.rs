@@ -47,7 +47,7 @@ fn under_five_percent_of_256_kib_batches_is_copied_on_the_leader_and_on_each_fol
         properties.set("num.shards", 2).set("shard.cores", "any");
         let config = Config::new(
             properties,
-            &Host { name: String::new(), cores: vec![0], usable_cores: 1, max_open_files: 1024 },
+            &Host { name: String::new(), cores: vec![0], usable_cores: 1, max_open_files: 1024, memory_bytes: 8 << 30 },
         )
         .unwrap();
         let (stop, metrics) = (Switch::default(), Metrics::new(2));

@@ -10,7 +10,7 @@ use crate::protocol::{
     AlterSettings, CreateTopics, Decided, DeleteTopics, ElectLeaders, GrowTopics, Reassign, RemoveBroker,
 };
 use crate::raft::metrics;
-use crate::{Image, Record, Topic, decide};
+use crate::{Image, Record, Topic, VoterConfig, decide};
 
 impl Active {
     async fn decide_each<T>(
@@ -25,10 +25,13 @@ impl Active {
         Some(Decided { outcomes: deciding.await?, version: self.applied.image().version })
     }
 
-    pub async fn create_topics(&self, request: &CreateTopics) -> Option<Decided<Arc<Topic>>> {
+    pub async fn create_topics(&self, request: &CreateTopics, config: &VoterConfig) -> Option<Decided<Arc<Topic>>> {
         let membership = metrics(&self.raft).membership_config;
         let expected = membership.nodes().filter(|(_, voter)| voter.is_broker).map(|(id, _)| id.node).collect();
-        self.decide_each(request.validate_only, |image| decide::create_topics(image, &expected, &request.topics)).await
+        self.decide_each(request.validate_only, |image| {
+            decide::create_topics(image, &expected, &request.topics, config.max_broker_replicas)
+        })
+        .await
     }
 
     pub async fn delete_topics(&self, request: &DeleteTopics) -> Option<Decided<(TopicId, String)>> {
@@ -41,8 +44,11 @@ impl Active {
         deciding.await
     }
 
-    pub async fn grow_topics(&self, request: &GrowTopics) -> Option<Decided<()>> {
-        self.decide_each(request.validate_only, |image| decide::grow_topics(image, &request.topics)).await
+    pub async fn grow_topics(&self, request: &GrowTopics, config: &VoterConfig) -> Option<Decided<()>> {
+        self.decide_each(request.validate_only, |image| {
+            decide::grow_topics(image, &request.topics, config.max_broker_replicas)
+        })
+        .await
     }
 
     pub async fn alter_settings(&self, request: &AlterSettings) -> Option<Decided<()>> {

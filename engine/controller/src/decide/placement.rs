@@ -6,7 +6,7 @@ use ringwake_wire::NodeId;
 
 use crate::{Image, Topic};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Load {
     leads: u32,
     follows: u32,
@@ -14,6 +14,7 @@ struct Load {
     succeeds: BTreeMap<NodeId, u32>,
 }
 
+#[derive(Clone)]
 pub struct Placer<'a> {
     image: &'a Image,
     cluster: BTreeMap<NodeId, Load>,
@@ -38,6 +39,10 @@ impl<'a> Placer<'a> {
         let mut cluster = image.brokers.keys().map(|node| (*node, Load::default())).collect();
         image.partitions().for_each(|(_, _, partition)| Load::count(&mut cluster, partition.target()));
         Self { image, cluster, topic: BTreeMap::new() }
+    }
+
+    pub fn replicas_on(&self, node: NodeId) -> usize {
+        (self.cluster[&node].leads + self.cluster[&node].follows) as usize
     }
 
     pub fn start_topic(&mut self, topic: &Topic) {

@@ -61,16 +61,21 @@ pub fn create_topics(
     image: &Image,
     expected: &BTreeSet<NodeId>,
     requested: &[NewTopic],
+    max_replicas: usize,
 ) -> (Vec<Record>, Vec<Result<Arc<Topic>, Refusal>>) {
-    let mut creation = Creation::new(image, expected);
+    let mut creation = Creation::new(image, expected, max_replicas);
     let outcomes: Vec<_> = requested.iter().map(|new| creation.create(new)).collect();
     let created = outcomes.iter().flatten().filter(|topic| !image.topics.contains_key(&topic.id));
     (created.cloned().map(Record::Topic).collect(), outcomes)
 }
 
 /// No topic may be named twice.
-pub fn grow_topics(image: &Image, requested: &[Growth]) -> (Vec<Record>, Vec<Result<(), Refusal>>) {
-    let (mut creation, mut records) = (Creation::new(image, &BTreeSet::new()), vec![]);
+pub fn grow_topics(
+    image: &Image,
+    requested: &[Growth],
+    max_replicas: usize,
+) -> (Vec<Record>, Vec<Result<(), Refusal>>) {
+    let (mut creation, mut records) = (Creation::new(image, &BTreeSet::new(), max_replicas), vec![]);
     let outcomes = requested.iter().map(|growth| creation.grow(growth).map(|grown| records.extend(grown)));
     let outcomes = outcomes.collect();
     (records, outcomes)
@@ -95,10 +100,12 @@ struct Creation<'a> {
     cluster: BTreeSet<NodeId>,
     names: BTreeMap<String, String>,
     room: usize,
+    /// On any one broker.
+    max_replicas: usize,
 }
 
 impl<'a> Creation<'a> {
-    fn new(image: &'a Image, expected: &BTreeSet<NodeId>) -> Self {
+    fn new(image: &'a Image, expected: &BTreeSet<NodeId>, max_replicas: usize) -> Self {
         let existing: usize = image.topics.values().map(|topic| topic.partitions.len()).sum();
         Self {
             image,
@@ -106,6 +113,7 @@ impl<'a> Creation<'a> {
             cluster: image.brokers.keys().chain(expected).copied().collect(),
             names: image.topic_ids.keys().map(|name| (collision_key(name), name.clone())).collect(),
             room: MAX_PARTITIONS.saturating_sub(existing).min(MAX_PARTITIONS_PER_REQUEST),
+            max_replicas,
         }
     }
 
@@ -152,15 +160,22 @@ impl<'a> Creation<'a> {
 
     fn add_partitions(&mut self, topic: &mut Topic, layout: &Layout) -> Result<(), Refusal> {
         let (count, replication_factor) = self.check_layout(layout)?;
-        self.placer.start_topic(topic);
+        // A refused topic must leave no load behind, and uses up room all the same, which bounds a request's work.
+        let mut placer = self.placer.clone();
+        self.room -= count;
+        placer.start_topic(topic);
         for index in 0..count {
             let replicas = match layout {
-                Layout::Counted { .. } => self.placer.choose(replication_factor),
+                Layout::Counted { .. } => placer.choose(replication_factor),
                 Layout::Assigned(assigned) => assigned[index].clone(),
             };
+            if let Some(full) = replicas.iter().find(|node| placer.replicas_on(**node) >= self.max_replicas) {
+                let reason = format!("broker {full} would hold more than max.broker.partitions, {}", self.max_replicas);
+                return Err(Refusal::new(ErrorCode::PolicyViolation, reason));
+            }
             let mut partition = Partition {
                 created_in: self.image.version + 1,
-                slots: self.placer.assign(&replicas),
+                slots: placer.assign(&replicas),
                 leader: None,
                 epoch: Epoch::NONE,
                 version: 0,
@@ -173,7 +188,7 @@ impl<'a> Creation<'a> {
             settle(self.image, topic, &mut partition, |_| true);
             topic.partitions.push(partition);
         }
-        self.room -= count;
+        self.placer = placer;
         Ok(())
     }
 

@@ -38,6 +38,8 @@ pub struct VoterConfig {
     /// The voters whose ids are configured. These addresses take the place of those at founding.
     pub addresses: BTreeMap<NodeId, Address>,
     pub defaults: Defaults,
+    /// No partition is created that would give a broker more replicas.
+    pub max_broker_replicas: usize,
     /// The log is snapshotted after this many entries.
     pub snapshot_interval: u64,
 }

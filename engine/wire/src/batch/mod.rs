@@ -11,7 +11,7 @@ use bytes::{Buf, BufMut, Bytes};
 
 pub use build::{BatchBuilder, set_checksum};
 
-use crate::compression::Codec;
+use crate::compression::{Codec, MAX_DECOMPRESSED_BYTES};
 use crate::frame::Backing;
 use crate::records::Record;
 use crate::{Epoch, ErrorCode, Offset, ProducerId, Refusal};
@@ -72,9 +72,15 @@ impl Batch {
     }
 
     /// Checks what a producer sent for one partition, down to each record, which `visit` sees with its timestamp.
-    pub fn from_producer(
+    pub fn from_producer(bytes: Bytes, backing: Backing, visit: impl FnMut(Record<'_>, i64)) -> Result<Self, Refusal> {
+        Self::from_producer_within(bytes, backing, MAX_DECOMPRESSED_BYTES, visit)
+    }
+
+    /// The same, decompressing no more than `limit` bytes.
+    pub fn from_producer_within(
         mut bytes: Bytes,
         backing: Backing,
+        limit: usize,
         mut visit: impl FnMut(Record<'_>, i64),
     ) -> Result<Self, Refusal> {
         let invalid = |reason: &str| Err(Refusal::new(ErrorCode::InvalidRecord, reason));
@@ -106,7 +112,7 @@ impl Batch {
             batch = batch.with_create_time();
         }
         let (mut next_delta, mut in_order, mut max_timestamp) = (0, true, -1);
-        batch.for_each_record(|record, timestamp| {
+        batch.for_each_record_within(limit, |record, timestamp| {
             in_order &= record.offset_delta == next_delta;
             next_delta += 1;
             max_timestamp = max_timestamp.max(timestamp);
@@ -120,8 +126,12 @@ impl Batch {
     }
 
     /// Calls `visit` with each record and its timestamp.
-    pub fn for_each_record(&self, mut visit: impl FnMut(Record<'_>, i64)) -> Result<(), Refusal> {
-        let (records, append_time) = (self.records()?, self.append_time());
+    pub fn for_each_record(&self, visit: impl FnMut(Record<'_>, i64)) -> Result<(), Refusal> {
+        self.for_each_record_within(MAX_DECOMPRESSED_BYTES, visit)
+    }
+
+    fn for_each_record_within(&self, limit: usize, mut visit: impl FnMut(Record<'_>, i64)) -> Result<(), Refusal> {
+        let (records, append_time) = (self.records(limit)?, self.append_time());
         let (mut rest, base_timestamp) = (&records[..], i64::from_be_bytes(self.field(BASE_TIMESTAMP)));
         while !rest.is_empty() {
             let malformed = || Refusal::new(ErrorCode::InvalidRecord, "a record is malformed");
@@ -132,9 +142,9 @@ impl Batch {
         Ok(())
     }
 
-    fn records(&self) -> Result<Cow<'_, [u8]>, Refusal> {
+    fn records(&self, limit: usize) -> Result<Cow<'_, [u8]>, Refusal> {
         let codec = self.codec().ok_or_else(|| Refusal::new(ErrorCode::InvalidRecord, "unknown compression codec"))?;
-        codec.decompress(&self.body[RECORDS..]).map_err(|error| {
+        codec.decompress(&self.body[RECORDS..], limit).map_err(|error| {
             let too_large = error.kind() == ErrorKind::FileTooLarge;
             let code = if too_large { ErrorCode::MessageTooLarge } else { ErrorCode::InvalidRecord };
             Refusal::new(code, format!("cannot decompress the batch ({codec:?}): {error}"))

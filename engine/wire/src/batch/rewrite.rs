@@ -9,7 +9,7 @@ use super::{
     ATTRIBUTES, Batch, BatchBuilder, Entry, LAST_OFFSET_DELTA, LOG_APPEND_TIME, MAX_TIMESTAMP, PRODUCER_ID,
     RECORD_COUNT, RECORDS,
 };
-use crate::compression::Codec;
+use crate::compression::{Codec, MAX_DECOMPRESSED_BYTES};
 use crate::frame::Backing;
 use crate::records::Record;
 use crate::{ErrorCode, Offset, Refusal};
@@ -43,9 +43,9 @@ impl Batch {
 
     /// Checks a batch from another cluster down to its records, and takes its producer's id off, which may be
     /// another's here.
-    pub fn restored(&self) -> Result<Self, Refusal> {
+    pub fn restored(&self, max_decompressed_bytes: usize) -> Result<Self, Refusal> {
         let (mut least_delta, mut count, mut in_order, mut max_timestamp) = (0, 0, true, -1);
-        self.for_each_record(|record, timestamp| {
+        self.for_each_record_within(max_decompressed_bytes, |record, timestamp| {
             in_order &= (least_delta..self.span().into()).contains(&record.offset_delta);
             (least_delta, count, max_timestamp) =
                 (record.offset_delta.saturating_add(1), count + 1, timestamp.max(max_timestamp));
@@ -59,7 +59,7 @@ impl Batch {
     }
 
     pub fn with_codec(&self, codec: Codec, level: Option<i32>) -> Result<Self, Refusal> {
-        Ok(Self::sealed(self.body_with(&self.records()?, codec, level), self.max_timestamp))
+        Ok(Self::sealed(self.body_with(&self.records(MAX_DECOMPRESSED_BYTES)?, codec, level), self.max_timestamp))
     }
 
     /// The batch with only the records that `keep` chooses. It takes the same offsets.

@@ -121,18 +121,19 @@ fn check(
     let (now_ms, (before_ms, after_ms), mut fault, mut plain_bytes) =
         (wall_clock_ms(), policy.timestamp_limits_ms, None, 0);
     let allowed = now_ms.saturating_sub(before_ms)..=now_ms.saturating_add(after_ms);
-    let mut batch = Batch::from_producer(records, backing, |record, timestamp| {
-        plain_bytes += record.encoded.len();
-        let (code, reason) = if record.key.is_none() && policy.compaction.is_some() {
-            (ErrorCode::InvalidRecord, "a compacted topic takes no record without a key")
-        } else if !allowed.contains(&timestamp) && timestamp != -1 && !policy.stamps_append_time {
-            (ErrorCode::InvalidTimestamp, "the timestamp is further from the broker's clock than the topic allows")
-        } else {
-            return;
-        };
-        blame(record.offset_delta, reason);
-        fault = fault.filter(|_| code != ErrorCode::InvalidTimestamp).or(Some((code, reason)));
-    })?;
+    let mut batch =
+        Batch::from_producer_within(records, backing, policy.decompression_room_bytes, |record, timestamp| {
+            plain_bytes += record.encoded.len();
+            let (code, reason) = if record.key.is_none() && policy.compaction.is_some() {
+                (ErrorCode::InvalidRecord, "a compacted topic takes no record without a key")
+            } else if !allowed.contains(&timestamp) && timestamp != -1 && !policy.stamps_append_time {
+                (ErrorCode::InvalidTimestamp, "the timestamp is further from the broker's clock than the topic allows")
+            } else {
+                return;
+            };
+            blame(record.offset_delta, reason);
+            fault = fault.filter(|_| code != ErrorCode::InvalidTimestamp).or(Some((code, reason)));
+        })?;
     if batch.codec() == Some(Codec::Zstd) && version < ZSTD_FROM {
         return Err(Refusal::new(ErrorCode::UnsupportedCompressionType, "zstd needs Produce v7 or later"));
     } else if let Some((code, reason)) = fault {

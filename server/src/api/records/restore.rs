@@ -7,7 +7,7 @@ use kafka_protocol::messages::ProduceRequest;
 use ringwake_runtime::{now, yield_now};
 use ringwake_wire::codec::malformed;
 use ringwake_wire::compression::Codec;
-use ringwake_wire::restore::lay_out;
+use ringwake_wire::restore::{cost_bytes, lay_out};
 use ringwake_wire::{Offset, Refusal};
 
 use super::produce::internal_topic;
@@ -27,6 +27,8 @@ pub async fn restore(
     let deadline = now() + admin_timeout(request.timeout_ms);
     let [data] = &mut request.topic_data[..] else { return Err(malformed("a restore is for one topic")) };
     let [partition] = &mut data.partition_data[..] else { return Err(malformed("a restore is for one partition")) };
+    let cost = cost_bytes(partition.records.as_ref().map_or(0, |records| records.len()), &offsets);
+    let _memory = context.shard.budgets.restores.acquire(cost).await;
     let checked = async {
         if **data.name == *groups::TOPIC {
             return Err(internal_topic());
@@ -38,7 +40,7 @@ pub async fn restore(
             if place % BATCHES_PER_TURN == 0 || entry.batch.codec() != Some(Codec::None) {
                 yield_now().await;
             }
-            entry.batch = entry.batch.restored()?;
+            entry.batch = entry.batch.restored(context.shard.config.memory.max_decompressed_bytes())?;
         }
         Ok((route, (entries, deadline)))
     };
