@@ -6,7 +6,7 @@ use std::time::Duration;
 use ringwake_controller::settings::{Kind, list_items};
 
 use super::properties::{ConfigError, Properties, invalid};
-use super::{INT, MIB, Memory, SEGMENT_BYTES};
+use super::{INT, Memory, SEGMENT_BYTES};
 use crate::groups::Assignor;
 
 /// A setting that a group may have a value of its own for, within bounds.
