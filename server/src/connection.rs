@@ -213,13 +213,9 @@ impl Connection {
         let (shard, began) = (&self.context.shard, now());
         let stalled = async {
             let Some(taken) = holding else {
-                let is_crowded = || {
-                    shard.tallies.borrow().connections as usize * shard.config.shards.len()
-                        >= shard.config.max_connections / 8 * 7
-                };
                 while self.largest.get() == 0 && now() + PATIENCE_WITH_SILENCE < began + shard.config.max_idle {
                     sleep(PATIENCE_WITH_SILENCE).await;
-                    if is_crowded() {
+                    if shard.is_crowded() {
                         return Err(io::ErrorKind::TimedOut.into());
                     }
                 }
@@ -229,7 +225,8 @@ impl Connection {
             if taken < PATIENCE_PER_FRAME {
                 sleep(if is_stranger { shard.budgets.patience_with_strangers() } else { PATIENCE }).await;
             }
-            while !shard.budgets.are_spent() && now() < began + shard.config.max_idle {
+            let is_in_the_way = || shard.budgets.are_spent() || (is_stranger && shard.is_crowded());
+            while !is_in_the_way() && now() < began + shard.config.max_idle {
                 sleep(PATIENCE).await;
             }
             shard.budgets.note_stall();

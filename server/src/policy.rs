@@ -11,6 +11,7 @@ use ringwake_wire::NodeId;
 use ringwake_wire::compression::Codec;
 
 use crate::Config;
+use crate::config::SEGMENT_BYTES;
 
 /// With Kafka's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,8 +104,13 @@ fn parsed<T: FromStr<Err: Debug>>(text: String) -> T {
 impl Policy {
     pub fn new(image: &Image, config: &Config, own: &Settings) -> Self {
         let topic = Resource::Topic(String::new());
-        let value =
-            |name| topic_layers(image, config, own, topic.setting(name).expect("it is in the table")).remove(0).value;
+        // The controller takes a new topic's settings on trust, and a bad one must not stop every replica for good.
+        let value = |name| {
+            let setting = topic.setting(name).expect("it is in the table");
+            let kind = if name == "segment.bytes" { SEGMENT_BYTES } else { setting.kind };
+            let layers = topic_layers(image, config, own, setting);
+            layers.iter().find_map(|layer| kind.check(&layer.value).ok()).unwrap_or(setting.default.into())
+        };
         let number = |name| parsed::<i64>(value(name));
         let cleans_by = |way| list_items(&value("cleanup.policy")).any(|listed| listed == way);
         let compaction = cleans_by("compact").then(|| Compaction {

@@ -63,7 +63,7 @@ async fn recover_log(directory: PathBuf, journalled: &Journalled) -> Result<Opti
     }
     let (files, path) = (fs::list(&directory).await.at(&directory)?, checkpoint::path(&directory));
     let checkpoint = match note::read::<Checkpoint>(&path).await {
-        Ok(Some(checkpoint)) => checkpoint,
+        Ok(Some(checkpoint)) if is_directory_of(&directory, checkpoint.partition) => checkpoint,
         // Its creation was cut short.
         Ok(None) if !files.iter().any(|name| name.ends_with(LOG_EXTENSION)) => {
             return fs::remove_tree(&directory).await.at(&directory).map(|()| None);
@@ -103,6 +103,11 @@ async fn recover_log(directory: PathBuf, journalled: &Journalled) -> Result<Opti
 /// Whether the path ends in a topic id, as a partition's directory does.
 fn names_a_log(path: &Path) -> bool {
     path.extension().is_some_and(|id| Uuid::try_parse_ascii(id.as_encoded_bytes()).is_ok())
+}
+
+/// Another partition's checkpoint would have this one's files deleted as that one's.
+fn is_directory_of(path: &Path, partition: PartitionId) -> bool {
+    path.to_string_lossy().ends_with(&format!("-{}.{}", partition.index, partition.topic.0.simple()))
 }
 
 /// Without its checkpoint a log cannot be trusted. It counts as lost, and is kept for the operator.

@@ -24,7 +24,7 @@ pub use properties::{ConfigError, Known, Properties, is_kafka_key};
 const MIB: usize = 1 << 20;
 const INT: usize = i32::MAX as usize;
 /// Smaller than a topic may ask for, so that tests can roll segments often.
-const SEGMENT_BYTES: Kind = Kind::Int(64 << 10, i32::MAX);
+pub(crate) const SEGMENT_BYTES: Kind = Kind::Int(64 << 10, i32::MAX);
 const MAX_SHARDS: usize = 256;
 /// Keeps any batch within a frame between nodes.
 const MAX_REQUEST_BYTES: usize = 200 * MIB;

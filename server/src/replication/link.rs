@@ -159,6 +159,9 @@ impl Link {
     fn take(&self, shard: &Rc<Shard>, message: FromLeader, frame: &mut Frame, window: &mut Window) -> io::Result<()> {
         let partition =
             shard.partition(message.partition).filter(|partition| partition.epoch_on(self) == Some(message.epoch));
+        if let Some(partition) = partition.as_ref().filter(|partition| !message.is_possible(partition.log.end())) {
+            return Err(malformed(format!("{partition}: the leader named an offset that cannot be")));
+        }
         match (message.news, partition) {
             (News::Diverged(leader_end), Some(partition)) => shard.cut_diverged(partition, leader_end),
             (News::Hole { end, epochs }, Some(partition)) => shard.skip_hole(partition, end, epochs),

@@ -62,6 +62,20 @@ pub struct FromLeader {
     pub news: News,
 }
 
+impl FromLeader {
+    /// Whether a log that ends at `log_end` can be reshaped as this asks.
+    pub fn is_possible(&self, log_end: Offset) -> bool {
+        // Far enough from the largest number that adding a batch cannot overflow.
+        let offsets = Offset(0)..Offset(1 << 62);
+        match &self.news {
+            News::Diverged(end) => offsets.contains(&end.offset),
+            News::Hole { end, .. } => log_end < *end && offsets.contains(end),
+            News::Afresh { first, .. } => offsets.contains(first),
+            News::Records { .. } | News::Bounds(_) | News::Survivors(_) => true,
+        }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum News {
     /// The batches' bodies follow the frame's messages, in order.

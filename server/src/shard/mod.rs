@@ -195,6 +195,11 @@ impl Shard {
         self.store.is_short_of_space()
     }
 
+    /// Whether the broker is close to `max.connections`, which shards share evenly.
+    pub fn is_crowded(&self) -> bool {
+        self.tallies.borrow().connections as usize * self.config.shards.len() * 8 >= self.config.max_connections * 7
+    }
+
     pub fn flush_times(&self) -> Timings {
         self.store.flush_times()
     }

@@ -68,8 +68,8 @@ fn read_back(seed: u64, mut random: Rng, is_chosen: fn(&Path) -> bool, change: f
             change(&mut random, &mut bytes);
             replace(&sim, path, bytes).await;
         }
-        sim.start_all().await;
-        sleep(ms(3000)).await;
+        sim.start(1);
+        sleep(ms(5000)).await;
         let mut served = 0;
         for offset in 0..RECORDS {
             if let Some(first) = fetch(1, offset).await.unwrap_or_default().first() {
@@ -79,7 +79,7 @@ fn read_back(seed: u64, mut random: Rng, is_chosen: fn(&Path) -> bool, change: f
         }
         let _may_be_refused =
             (offset_at(1, 1).await, ringwake_runtime::timeout(ms(1000), produce(1, ALL, &["more"])).await);
-        assert!(sim.machine(1).is_running(), "{:?}", sim.node(1).failure);
+        assert!(sim.machine(1).is_running(), "{:?}", sim.node(1).failure.borrow());
         served
     };
     sim::run(seed, story).0

@@ -1,6 +1,6 @@
 //! Seeded fuzzing of everything that parses. Checksums are mostly made right again, so that a change gets past them.
 //!
-//! `RINGWAKE_FUZZ=A..B` chooses the seeds.
+//! `RINGWAKE_FUZZ=A..B` chooses the seeds. The usual ones include those that once found a fault.
 
 mod batches;
 mod files;
