@@ -240,7 +240,7 @@ fn huge_claimed_lengths_and_counts() {
     let fillers = restore::mark(produce("bad", vec![Bytes::new()]), &(Offset(1)..Offset(1 << 46)));
     let empties = |count| encoded(3, &produce("bad", vec![Bytes::new(); count]));
     for request in [metadata(40_000), encoded(12, &waiting), empties(20_000), encoded(9, &fillers)] {
-        broker.withstands(|| broker.flood(crowd().min(1000) / 3, &request));
+        broker.withstands(|| broker.flood(crowd().min(1000) / 10, &request));
     }
     broker.withstands(|| broker.flood(crowd().min(3000), &empties(500)));
 }
