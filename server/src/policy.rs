@@ -11,6 +11,7 @@ use ringwake_wire::NodeId;
 use ringwake_wire::compression::Codec;
 
 use crate::Config;
+use crate::config::SEGMENT_BYTES;
 
 /// With Kafka's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +65,8 @@ pub fn broker_number(image: &Image, config: &Config, name: &str) -> u64 {
 pub struct Policy {
     pub max_message_bytes: usize,
     pub max_decompressed_bytes: usize,
+    /// What this broker has the memory to decompress, whatever the topic allows.
+    pub decompression_room_bytes: usize,
     /// What batches are stored in, with the level, if not in what they came in.
     pub codec: Option<(Codec, Option<i32>)>,
     pub stamps_append_time: bool,
@@ -101,8 +104,13 @@ fn parsed<T: FromStr<Err: Debug>>(text: String) -> T {
 impl Policy {
     pub fn new(image: &Image, config: &Config, own: &Settings) -> Self {
         let topic = Resource::Topic(String::new());
-        let value =
-            |name| topic_layers(image, config, own, topic.setting(name).expect("it is in the table")).remove(0).value;
+        // The controller takes a new topic's settings on trust, and a bad one must not stop every replica for good.
+        let value = |name| {
+            let setting = topic.setting(name).expect("it is in the table");
+            let kind = if name == "segment.bytes" { SEGMENT_BYTES } else { setting.kind };
+            let layers = topic_layers(image, config, own, setting);
+            layers.iter().find_map(|layer| kind.check(&layer.value).ok()).unwrap_or(setting.default.into())
+        };
         let number = |name| parsed::<i64>(value(name));
         let cleans_by = |way| list_items(&value("cleanup.policy")).any(|listed| listed == way);
         let compaction = cleans_by("compact").then(|| Compaction {
@@ -114,6 +122,7 @@ impl Policy {
         Self {
             max_message_bytes: parsed(value("max.message.bytes")),
             max_decompressed_bytes: parsed(value("max.decompressed.message.bytes")),
+            decompression_room_bytes: config.memory.max_decompressed_bytes(),
             codec: match value("compression.type").as_str() {
                 "uncompressed" => Some((Codec::None, None)),
                 "gzip" => Some((Codec::Gzip, Some(parsed(value("compression.gzip.level"))))),

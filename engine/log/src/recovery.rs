@@ -91,7 +91,7 @@ pub(crate) enum Basis {
 
 pub(crate) async fn read_checkpoint(directory: &Path, files: &[String]) -> Result<Basis> {
     match note::read(&checkpoint::path(directory)).await {
-        Ok(Some(checkpoint)) => Ok(Basis::Checkpoint(checkpoint)),
+        Ok(Some(checkpoint)) if is_directory_of(directory, checkpoint.partition) => Ok(Basis::Checkpoint(checkpoint)),
         Ok(None) if !files.iter().any(|name| name.ends_with(LOG_EXTENSION)) => Ok(Basis::Unfinished),
         Err(error) if error.cause.kind() != ErrorKind::InvalidData => Err(error),
         _ => Ok(Basis::Lost),
@@ -108,6 +108,11 @@ fn segment_names(files: &[String]) -> Vec<SegmentName> {
 /// Whether the path ends in a topic id, as a partition's directory does.
 pub(crate) fn names_a_log(path: &Path) -> bool {
     path.extension().is_some_and(|id| Uuid::try_parse_ascii(id.as_encoded_bytes()).is_ok())
+}
+
+/// Another partition's checkpoint would have this one's files deleted as that one's.
+fn is_directory_of(path: &Path, partition: PartitionId) -> bool {
+    path.to_string_lossy().ends_with(&format!("-{}.{}", partition.index, partition.topic.0.simple()))
 }
 
 /// Without its checkpoint a log cannot be trusted. It counts as lost, and is kept for the operator.

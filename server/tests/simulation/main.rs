@@ -9,6 +9,7 @@ mod compaction;
 mod disk;
 mod elections;
 mod events;
+mod fuzz;
 mod groups;
 mod isr;
 mod load;

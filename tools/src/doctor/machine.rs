@@ -1,11 +1,9 @@
 //! The kernel, and the limits of this process.
 
-use std::path::Path;
 use std::time::Duration;
 
 use indicatif::BinaryBytes;
-use procfs::process::Process;
-use procfs::{Current, Meminfo};
+use ringwake_server::config::Memory;
 
 use super::Check;
 
@@ -32,23 +30,9 @@ pub fn open_files(limit: usize) -> Check {
     Check::ok("open files", format!("up to {limit}")).warn_if(limit < ENOUGH_OPEN_FILES, fix)
 }
 
-/// The least `memory.max` of this process's control group and those above it.
-fn control_group_limit() -> Option<u64> {
-    let group = Process::myself().ok()?.cgroups().ok()?.into_iter().find(|group| group.hierarchy == 0)?;
-    let limit = |group: &Path| {
-        let text = std::fs::read_to_string(format!("/sys/fs/cgroup{}/memory.max", group.display())).ok()?;
-        text.trim().parse().ok()
-    };
-    Path::new(&group.pathname).ancestors().filter_map(limit).min()
-}
-
-pub fn memory(budget_bytes: usize) -> Check {
-    let limit = Meminfo::current().ok().map(|memory| memory.mem_total).into_iter().chain(control_group_limit()).min();
-    let (budget, fix) = (budget_bytes as u64, "lower memory.bytes to half of what there is, or give the broker more");
-    let known = limit.map_or("an unknown amount".into(), |limit| BinaryBytes(limit).to_string());
-    let found = format!("memory.bytes is {} of {known}", BinaryBytes(budget));
-    match limit {
-        Some(limit) if budget > limit => Check::failed("memory", found, fix),
-        _ => Check::ok("memory", found).warn_if(limit.is_some_and(|limit| budget > limit / 4 * 3), fix),
-    }
+/// A budget that does not fit has been refused with the settings.
+pub fn memory(budget: &Memory, limit_bytes: usize) -> Check {
+    let (used, limit) = (BinaryBytes(budget.budget_bytes as u64), BinaryBytes(limit_bytes as u64));
+    let fix = "for full speed, give the broker more memory or fewer shards";
+    Check::ok("memory", format!("takes up to {used} of {limit}")).warn_if(budget.is_tight(), fix)
 }

@@ -4,6 +4,7 @@ mod addresses;
 mod disk;
 mod machine;
 
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -68,14 +69,16 @@ fn configure(options: &Options, host: &Host) -> anyhow::Result<Config> {
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
-    let host = serve::host()?;
+    let host = serve::host(NonZeroUsize::MIN)?;
     let mut checks = vec![machine::io_uring(), machine::open_files(host.max_open_files)];
     match configure(options, &host) {
         Ok(config) => {
             let ignored = format!("these have no effect here, and can go: {}", config.ignored.join(", "));
             let settings = Check::ok("settings", format!("node {}, {} shards", config.node, config.shards.len()));
-            checks
-                .extend([settings.warn_if(!config.ignored.is_empty(), ignored), machine::memory(config.memory_bytes)]);
+            checks.extend([
+                settings.warn_if(!config.ignored.is_empty(), ignored),
+                machine::memory(&config.memory, host.memory_bytes),
+            ]);
             let is_running = disk::is_in_use(&config.data_directory);
             checks.extend(disk::check(&config, is_running));
             checks.extend(addresses::check(&config.network, is_running));

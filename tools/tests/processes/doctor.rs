@@ -60,7 +60,7 @@ fn doctor_names_each_fault_and_its_fix() {
         ),
         ("log.dirs=server.properties/data".into(), (3, "data directory", "failed", "cannot write")),
         ("log.dirs=.".into(), (3, "data directory", "failed", "an empty directory")),
-        ("memory.bytes=1000000000000000".into(), (3, "memory", "failed", "lower memory.bytes")),
+        ("memory.bytes=100000000\nnum.shards=1".into(), (0, "memory", "warning", "more memory")),
         ("lsteners=x".into(), (3, "settings", "failed", "did you mean listeners?")),
     ] {
         configure(here, &ports, &setting);

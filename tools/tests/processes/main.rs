@@ -7,6 +7,7 @@ mod commands;
 mod doctor;
 mod faults;
 mod librdkafka;
+mod limits;
 mod log;
 mod moves;
 mod running;

@@ -40,6 +40,8 @@ pub struct VoterConfig {
     pub addresses: BTreeMap<NodeId, Address>,
     pub defaults: Defaults,
     pub trust: Arc<Trust>,
+    /// No partition is created that would give a broker more replicas.
+    pub max_broker_replicas: usize,
     /// The log is snapshotted after this many entries.
     pub snapshot_interval: u64,
 }
