@@ -33,9 +33,11 @@ fn resolve(address: &Address) -> io::Result<Vec<SocketAddr>> {
 }
 
 fn connect(candidates: &[SocketAddr]) -> io::Result<TcpStream> {
-    candidates.iter().fold(Err(ErrorKind::AddrNotAvailable.into()), |outcome, candidate| {
-        outcome.or_else(|_| TcpStream::connect_timeout(candidate, CONNECT_TIMEOUT))
-    })
+    let mut outcome = Err(ErrorKind::AddrNotAvailable.into());
+    for candidate in candidates {
+        outcome = outcome.or_else(|_| TcpStream::connect_timeout(candidate, CONNECT_TIMEOUT));
+    }
+    outcome
 }
 
 /// `None` if the running broker has the port.
