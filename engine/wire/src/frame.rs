@@ -98,8 +98,8 @@ impl FrameReader {
         }
         self.buffer.advance(PREFIX);
         let frame = Frame { bytes: self.buffer.split_to(needed - PREFIX).freeze(), backing: self.backing };
-        if self.claim.take().is_some() {
-            // A connection that goes idle must not keep more than a chunk alive.
+        if self.claim.take().is_some() && needed >= LARGE_FRAME {
+            // A connection that goes idle must not keep a large buffer alive. A small one is full, and goes next.
             self.move_to_new_buffer(self.chunk_size.max(self.buffer.len()));
         }
         Ok(Some(frame))
