@@ -10,8 +10,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use ringwake_runtime::buffer::BLOCK;
 use ringwake_runtime::fs::{self, File, OpenMode};
 use ringwake_runtime::{random, wall_clock_ms};
-use ringwake_wire::Offset;
 use ringwake_wire::batch::Entry;
+use ringwake_wire::{Offset, PartitionId};
 use uuid::Uuid;
 
 use crate::checkpoint::{self, Checkpoint, Generation, StoredLog};
@@ -90,7 +90,7 @@ pub(crate) enum Basis {
 }
 
 pub(crate) async fn read_checkpoint(directory: &Path, files: &[String]) -> Result<Basis> {
-    match note::read(&checkpoint::path(directory)).await {
+    match note::read::<Box<Checkpoint>>(&checkpoint::path(directory)).await {
         Ok(Some(checkpoint)) if is_directory_of(directory, checkpoint.partition) => Ok(Basis::Checkpoint(checkpoint)),
         Ok(None) if !files.iter().any(|name| name.ends_with(LOG_EXTENSION)) => Ok(Basis::Unfinished),
         Err(error) if error.cause.kind() != ErrorKind::InvalidData => Err(error),
