@@ -12,12 +12,34 @@ use crate::signals::stop_on_signal;
 use crate::{cgroup, janitor};
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct Settings {
     /// A server.properties file, with Kafka's names. Without one, a single broker runs on 127.0.0.1:9092
     file: Option<PathBuf>,
     /// Set a property, over the file's
     #[arg(long = "override", value_name = "KEY=VALUE", value_parser = parse_override)]
     overrides: Vec<(String, String)>,
+}
+
+impl Settings {
+    pub fn read(&self, host: &Host) -> anyhow::Result<Config> {
+        let mut properties = match &self.file {
+            Some(path) => {
+                let read = || anyhow::Ok(Properties::parse(&std::fs::read(path)?)?);
+                read().with_context(|| format!("cannot read {}", path.display()))?
+            }
+            None => Properties::default(),
+        };
+        for (key, value) in &self.overrides {
+            properties.set(key, value);
+        }
+        Ok(Config::new(properties, host)?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    settings: Settings,
     /// Stop when the process that started this one ends
     #[arg(long, hide = true)]
     stop_with_parent: bool,
@@ -34,17 +56,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     if options.stop_with_parent {
         set_parent_process_death_signal(Some(Signal::TERM))?;
     }
-    let mut properties = match &options.file {
-        Some(path) => {
-            let read = || anyhow::Ok(Properties::parse(&std::fs::read(path)?)?);
-            read().with_context(|| format!("cannot read {}", path.display()))?
-        }
-        None => Properties::default(),
-    };
-    for (key, value) in &options.overrides {
-        properties.set(key, value);
-    }
-    let config = Config::new(properties, &host(options.one_of)?)?;
+    let config = options.settings.read(&host(options.one_of)?)?;
     janitor::prepare(&config.memory);
     let stop = stop_on_signal()?;
     let metrics = Metrics::new(config.shards.len());

@@ -5,11 +5,8 @@ mod disk;
 mod machine;
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
-use ringwake_server::Config;
-use ringwake_server::config::{Host, Properties};
+use anyhow::ensure;
 use serde::Serialize;
 use serde_json::json;
 
@@ -19,11 +16,8 @@ use crate::serve;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The broker's server.properties. Without one, the defaults are checked
-    file: Option<PathBuf>,
-    /// Set a property, over the file's
-    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = serve::parse_override)]
-    overrides: Vec<(String, String)>,
+    #[command(flatten)]
+    settings: serve::Settings,
     #[command(flatten)]
     output: Output,
 }
@@ -58,20 +52,10 @@ impl Check {
     }
 }
 
-fn configure(options: &Options, host: &Host) -> anyhow::Result<Config> {
-    let read = |path: &Path| {
-        let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        anyhow::Ok(Properties::parse(&bytes)?)
-    };
-    let mut properties = options.file.as_deref().map(read).transpose()?.unwrap_or_default();
-    options.overrides.iter().for_each(|(key, value)| _ = properties.set(key, value));
-    Ok(Config::new(properties, host)?)
-}
-
 pub fn run(options: &Options) -> anyhow::Result<()> {
     let host = serve::host(NonZeroUsize::MIN)?;
     let mut checks = vec![machine::io_uring(), machine::open_files(host.max_open_files)];
-    match configure(options, &host) {
+    match options.settings.read(&host) {
         Ok(config) => {
             let ignored = format!("these have no effect here, and can go: {}", config.ignored.join(", "));
             let settings = Check::ok("settings", format!("node {}, {} shards", config.node, config.shards.len()));
