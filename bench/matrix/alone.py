@@ -40,6 +40,8 @@ def soak(side: Side) -> Figures:
         "MB/s": run["megabytes_per_second"],
         "p99": run["acknowledgement"]["p99_ms"],
         "slowest second, MB/s": min(second["acknowledged"] / second["seconds"] for second in seconds) * 1024 / 1e6,
+        "worst second's p99": max(second["p99_ms"] for second in seconds),
+        "most resident MB": max(second["brokers"]["resident_bytes"] for second in seconds) / 3e6,
     }
     for name, minute in [("second minute", seconds[60:120]), ("last minute", seconds[-60:])]:
         figures[f"{name}: median of the seconds' p99"] = statistics.median(second["p99_ms"] for second in minute)

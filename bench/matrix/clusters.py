@@ -6,9 +6,11 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Event
 from uuid import uuid4
 
 from confluent_kafka import KafkaException
@@ -194,6 +196,23 @@ class Cluster:
             yield name
         finally:
             admin.delete_topics([name])[name].result()
+
+    @contextmanager
+    def calm_topic(self, settings: dict[str, str]) -> Iterator[str]:
+        """Fails if an ISR is seen to shrink, for clients that do not watch for it themselves."""
+        with self.topic(settings) as name, ThreadPoolExecutor(1) as watcher:
+            admin, done = self.admin(), Event()
+
+            def has_shrunk() -> bool:
+                return any(0 < least_isr(admin, name) < self.size for _ in iter(lambda: done.wait(0.25), True))
+
+            verdict = watcher.submit(has_shrunk)
+            try:
+                yield name
+            finally:
+                done.set()
+            if verdict.result():
+                raise RuntimeError("an ISR shrank")
 
 
 def least_isr(admin: AdminClient, topic: str) -> int:

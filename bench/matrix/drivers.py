@@ -97,14 +97,14 @@ def java_figures(output: str) -> Figures:
 
 def java(side: Side, records: int, rate: int = -1) -> Figures:
     """A third as many records warm its JVM first."""
-    with side.cluster.topic(side.topic_settings) as topic:
+    with side.cluster.calm_topic(side.topic_settings) as topic:
         return java_figures(output_of(java_command(side, topic, records // 3, records, rate)))
 
 
 def kcat(side: Side, records: int) -> Figures:
     """librdkafka with default settings, from its start until it has every acknowledgement."""
     payload = lines_of_payload(side, 100_000)
-    with side.cluster.topic(side.topic_settings) as topic:
+    with side.cluster.calm_topic(side.topic_settings) as topic:
         began = time.monotonic()
         files = " ".join([shlex.quote(str(payload))] * (records // 100_000))
         output_of(["sh", "-c", f"cat {files} | kcat -P -b {side.cluster.bootstrap} -t {topic}"])
@@ -120,7 +120,7 @@ def librdkafka_at_rate(side: Side) -> Figures:
             raise RuntimeError(f"a send failed: {error}")
         latencies.append(message.latency() or 0.0)
 
-    with side.cluster.topic(side.topic_settings) as topic:
+    with side.cluster.calm_topic(side.topic_settings) as topic:
         producer, value = Producer({"bootstrap.servers": side.cluster.bootstrap}), os.urandom(MESSAGE_BYTES)
         producer.list_topics(topic, timeout=30)
         began, total = time.monotonic(), int(OUTSIDE_RATE * side.seconds * 4 / 3)

@@ -43,14 +43,14 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, default=Path("ringwake-results/matrix"), help="rows measured earlier stay")
     parser.add_argument("--dir", type=Path, default=ROOT / "target", help="where the brokers keep their data")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=4, help="how long a run is measured, after a third as long")
+    parser.add_argument("--seconds", type=float, default=3, help="how long a run is measured, after a third as long")
     parser.add_argument("--warm-minutes", type=float, default=3, help="how long Kafka is warmed")
     parser.add_argument("--port", type=int, default=19_100, help="the first of 40; peers use those 10000 above")
     parser.add_argument("--ringwake", type=Path, help="a binary, in place of a release build of this checkout")
     parser.add_argument("--without-kafka", action="store_true")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(names):
-        parser.error(f"there is no row {', '.join(sorted(unknown))}")
+        parser.error(f"there is no row {', '.join(sorted(unknown))}; there are: {', '.join(names)}")
     options.rows = options.rows or names
     return options
 
@@ -112,7 +112,7 @@ def main() -> int:
         binary = Path(shutil.copy(options.ringwake or ROOT / "target/release/ringwake", work / "binary"))
         with Cluster(work / "ringwake", options.port, binary) as ours, ExitStack() as kafka:
             sides = [Side(table.RINGWAKE, ours.start(), {}, binary, work / "warming", options.seconds)]
-            rows = [row for name in options.rows for row in ROWS if row.name == name]
+            rows = [row for row in ROWS if row.name in options.rows]
             if rows and not options.without_kafka:
                 theirs = kafka.enter_context(Cluster(work / "kafka", options.port + 10, None)).start()
                 sides.insert(0, replace(sides[0], label=table.KAFKA, cluster=theirs))

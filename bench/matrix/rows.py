@@ -25,6 +25,8 @@ class Line:
     figure: str
     target: float | None
     more_is_better: bool = False
+    # A target for Ringwake's own figure, in place of a ratio.
+    most: float | None = None
 
 
 @dataclass
@@ -57,7 +59,7 @@ def records(side: Side, usual: int) -> int:
 
 def backlog(side: Side) -> Figures:
     empty_cache = EMPTY_CACHE.format(side.cluster.directory)
-    alone = bench(side, "--rate 10k", " alone")
+    alone = bench(side, "--rate 10k --batch-size 256KiB", " alone")
     beside = bench(
         side, f'--backlog {BULK_MEGABYTES * 2}MB --after-backlog "{empty_cache}" --rate 10k --batch-size 256KiB'
     )
@@ -161,14 +163,15 @@ ROWS = [
     throughput("partition", "1 partition", f"{PEAK} --partitions 1", 2),
     throughput("connections", "1,000 producers", "--producers 1000 --consumers 0", 2),
     throughput("groups", "Three live consumer groups", "--producers 8 --groups 3", 2),
-    throughput("partitions", "1,000 partitions", f"{PEAK} --partitions 1000", 4),
+    # Kafka takes long to get over creating them.
+    throughput("partitions", "1,000 partitions", f"{PEAK} --partitions 1000 --warm-up 12s --duration 3s", 4),
     Row(
         "backlog",
         backlog,
         [
             Line("A cold backlog of 2 GB, MB/s", "backlog MB/s", 1.5, True),
             Line("Meanwhile 10,000/s: p99, ms", "p99", None),
-            Line("That p99 over its usual (target: at most 2)", "p99 growth", None),
+            Line("That p99 over its usual", "p99 growth", None, most=2),
         ],
         also_flushing=False,
     ),
@@ -185,7 +188,7 @@ ROWS = [
         start,
         [
             Line("Start to first acknowledged write, ms", "ms", 1 / 10),
-            Line("A broker's resident memory when idle (target: 40), MB", "idle MB", 1 / 5),
+            Line("A broker's resident memory when idle, MB", "idle MB", 1 / 5, most=40),
         ],
         also_flushing=False,
     ),

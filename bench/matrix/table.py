@@ -21,7 +21,8 @@ def rounded(number: float) -> str:
 
 
 def spread(values: list[float]) -> str:
-    ends = f" ({rounded(min(values))} to {rounded(max(values))})" if len(values) > 1 else ""
+    few = ", two runs" if len(values) == 2 else ""
+    ends = f" ({rounded(min(values))} to {rounded(max(values))}{few})" if len(values) > 1 else " (one run)"
     return rounded(statistics.median(values)) + ends if values else ""
 
 
@@ -30,7 +31,7 @@ def cells(line: Line, results: Results) -> list[str]:
         [run[line.figure] for run in results.get(side, [])] for side in [RINGWAKE, KAFKA, FLUSHING]
     )
     verdict = ["", ""]
-    if ours and theirs and line.target:
+    if ours and theirs and line.target and statistics.median(theirs):
         ratio = statistics.median(ours) / statistics.median(theirs)
         is_met = ratio >= line.target if line.more_is_better else ratio <= line.target
         bound = f"{'≥' if line.more_is_better else '≤'} {line.target:.2g}"
@@ -38,6 +39,8 @@ def cells(line: Line, results: Results) -> list[str]:
             f"{ratio:#.2g}".rstrip(".") if ratio < 100 else rounded(ratio),
             bound if is_met else f"{bound}, **missed**",
         ]
+    if ours and line.most:
+        verdict[1] = f"at most {line.most}{'' if statistics.median(ours) <= line.most else ', **missed**'}"
     return [
         line.title,
         spread(ours),

@@ -138,6 +138,8 @@ fn a_bad_setting_is_named_with_its_cause() {
         ("cluster.secret=hush", "it needs 16 characters"),
         ("security.inter.broker.protocol=SSL", "their traffic would not be encrypted"),
         ("super.users=admin", "is not User:NAME"),
+        ("super.users=User:admin, User:bob", "semicolons"),
+        ("cluster.secret=\nSlippedOntoTheNextLine", "unknown setting \"sl…\""),
         ("listeners=localhost:9092", "is not NAME://HOST:PORT"),
         ("listeners=A://:60000", "leaves no port"),
         ("listeners=A://a:1,CONTROLLER://a:1", "two of them have the same address"),

@@ -1,7 +1,7 @@
 //! The `ringwake` command.
 
 #[macro_use]
-mod say;
+pub mod say;
 
 pub mod admin;
 pub mod backup;

@@ -2,7 +2,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use ringwake::{admin, bench, dev, doctor, exit, log, serve};
+use ringwake::{admin, bench, dev, doctor, exit, log, say, serve};
 use ringwake_runtime::memory;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -52,10 +52,11 @@ fn main() -> ExitCode {
         Command::Completions { shell } => {
             let mut script = vec![];
             clap_complete::generate(shell, &mut Cli::command(), "ringwake", &mut script);
-            std::io::stdout().write_all(&script).map_err(Into::into)
+            say::line(format_args!("{}", String::from_utf8_lossy(&script).trim_end()));
+            Ok(())
         }
     };
-    match outcome {
+    match outcome.and_then(|()| say::check()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let _nobody_reads = writeln!(std::io::stderr(), "error: {error:#}");

@@ -84,6 +84,10 @@ impl FrameReader {
         let claimed = i32::from_be_bytes(*prefix);
         match usize::try_from(claimed) {
             Ok(length) if length <= self.max_frame => Ok(PREFIX + length),
+            // The start of a TLS alert or handshake.
+            _ if matches!(prefix, [0x15 | 0x16, 3, ..]) => {
+                Err(io::Error::new(io::ErrorKind::InvalidData, "the other end speaks TLS, and this one does not"))
+            }
             _ => Err(io::Error::new(
                 io::ErrorKind::InvalidData,
                 format!("a frame claims {claimed} bytes, and the limit is {}", self.max_frame),

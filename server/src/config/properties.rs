@@ -178,6 +178,9 @@ impl Properties {
                 let nearest = known.map(|known| (strsim::damerau_levenshtein(known, unscoped(key)), known)).min();
                 let hint =
                     nearest.filter(|(edits, _)| *edits <= 3).map(|(_, known)| format!("; did you mean {known}?"));
+                // It may be a secret that has slipped onto a line of its own.
+                let is_name = hint.is_some() || key.contains('.');
+                let key = if is_name { key.clone() } else { key.chars().take(2).chain(['…']).collect() };
                 return Err(ConfigError(format!("unknown setting {key:?}{}", hint.unwrap_or_default())));
             }
         }

@@ -96,6 +96,8 @@ impl Security {
             .collect();
         if let Some(bare) = super_users.iter().find(|user| !user.starts_with("User:")) {
             return Err(invalid("super.users", format!("{bare:?} is not User:NAME")));
+        } else if super_users.iter().any(|user| user.replace(' ', "").contains(",User:")) {
+            return Err(invalid("super.users", "separate the users by semicolons"));
         }
         let mut entrances = BTreeMap::new();
         for name in network.clients.keys() {
@@ -121,7 +123,7 @@ impl Security {
     }
 
     /// By listener.
-    pub(crate) fn all_tls(&self) -> impl Iterator<Item = (&str, &Arc<Tls>)> {
+    pub fn all_tls(&self) -> impl Iterator<Item = (&str, &Arc<Tls>)> {
         let for_clients = self.entrances.iter().map(|(name, entrance)| (name.as_str(), &entrance.tls));
         for_clients.chain([("for peers", &self.trust.tls)]).filter_map(|(name, tls)| Some((name, tls.as_ref()?)))
     }

@@ -187,7 +187,8 @@ fn a_search_closes_in_on_the_rate_that_the_bound_allows() {
 
 #[test]
 fn a_flood_that_needs_no_commit_is_slowed_to_the_followers_pace() {
-    scenario(&[("replica.lag.max.messages", "5")], async |sim| {
+    // Above the 40 that the producers keep in flight, which no slowing can take back.
+    scenario(&[("replica.lag.max.messages", "60")], async |sim| {
         let slow_disks = async {
             loop {
                 [2, 3].into_iter().for_each(|id| sim.machine(id).stall_disk(ms(149)));

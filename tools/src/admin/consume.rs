@@ -7,20 +7,26 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
+use kafka_protocol::messages::MetadataRequest;
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use ringwake_bench::consumer::{Arrival, Consumer, Reading};
+use ringwake_runtime::mesh::Switch;
+use ringwake_runtime::sync::race;
 use ringwake_runtime::{now, sleep};
-use ringwake_wire::Offset;
 use ringwake_wire::client::{Group, Offsets};
+use ringwake_wire::codec::topic_name;
 use ringwake_wire::records::Record;
+use ringwake_wire::{ErrorCode, Offset};
 
 use super::group::check_idle;
-use super::position::{self, Position};
-use super::session::Session;
+use super::position::{self, Bounds, Position};
+use super::session::{ANSWER_TIMEOUT, Session};
 use crate::output::record_json;
 use crate::signals::stop_on_signal;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const BUFFER_BYTES: usize = 256 << 10;
 
 #[derive(Clone, clap::Args)]
@@ -49,7 +55,7 @@ struct Printer {
     options: Options,
     is_json: bool,
     output: BufWriter<Stdout>,
-    ends: Vec<Offset>,
+    bounds: Bounds,
     left: u64,
     /// Each partition's offset after the last record printed.
     printed_to: BTreeMap<i32, Offset>,
@@ -60,7 +66,10 @@ impl Printer {
     fn take(&mut self, partition: usize, arrival: Arrival<'_>) {
         match arrival {
             Arrival::Record(offset, record, timestamp) => {
-                if self.left > 0 && self.failure.is_none() && (self.options.follow || offset < self.ends[partition]) {
+                if self.left > 0
+                    && self.failure.is_none()
+                    && (self.options.follow || offset < self.bounds[&partition].1)
+                {
                     self.failure = self.print(partition, offset, &record, timestamp).err();
                     self.printed_to.insert(partition as i32, offset + 1);
                     self.left -= 1;
@@ -94,56 +103,99 @@ impl Printer {
 
 pub async fn run(session: &Session, options: Options) -> anyhow::Result<()> {
     let (topic, stop) = (&options.topic, stop_on_signal()?);
-    let count = session.partitions(topic).await?.len();
-    ensure!(options.partitions.iter().all(|index| *index < count), "the partitions of {topic} are 0 to {}", count - 1);
-    let (bounds, group) =
-        (session.bounds(topic).await?, options.group.as_ref().map(|id| Group::new(&session.cluster, id)));
+    let (bounds, group) = (
+        session.bounds(topic, &options.partitions).await?,
+        options.group.as_ref().map(|id| Group::new(&session.cluster, id)),
+    );
     let mut starts = session.resolve(topic, options.from, &bounds).await?;
     if let Some(group) = &group {
         check_idle(session, group).await?;
         let committed = session.retry(async || group.offsets().await).await?.remove(topic).unwrap_or_default();
-        for ((index, start), (_, end)) in (0..).zip(&mut starts).zip(&bounds) {
-            *start = committed.get(&index).filter(|offset| offset.0 >= 0).map_or(*start, |offset| *offset.min(end));
+        for (index, start) in &mut starts {
+            *start = committed
+                .get(&(*index as i32))
+                .filter(|offset| offset.0 >= 0)
+                .map_or(*start, |offset| bounds[index].1.min(*offset));
         }
     }
-    let from = starts
-        .into_iter()
-        .enumerate()
-        .filter(|(index, _)| options.partitions.is_empty() || options.partitions.contains(index));
     let printer = Rc::new(RefCell::new(Printer {
         options: options.clone(),
         is_json: session.output.json,
         output: BufWriter::with_capacity(BUFFER_BYTES, io::stdout()),
-        ends: bounds.iter().map(|(_, end)| *end).collect(),
+        bounds,
         left: options.count.unwrap_or(u64::MAX),
         printed_to: BTreeMap::new(),
         failure: None,
     }));
-    let printing = printer.clone();
-    let on_arrival = move |partition, arrival: Arrival<'_>| printing.borrow_mut().take(partition, arrival);
-    let consumer = Consumer::start(&session.cluster, topic, Reading { from: from.collect(), rack: None }, on_arrival);
-    let (mut committed, mut commit_at, mut moved) =
-        (BTreeMap::new(), now() + COMMIT_INTERVAL, (consumer.positions(), now()));
+    let read = |from| {
+        let printer = printer.clone();
+        let on_arrival = move |partition, arrival: Arrival<'_>| printer.borrow_mut().take(partition, arrival);
+        Consumer::start(&session.cluster, topic, Reading { from, rack: None }, on_arrival)
+    };
+    let consumers = RefCell::new(vec![read(starts.into_iter().collect())]);
+    let watching = watch(session, topic, |count| {
+        let mut consumers = consumers.borrow_mut();
+        let known = consumers.iter().map(|consumer| consumer.positions().len()).sum();
+        if options.follow && options.partitions.is_empty() && count > known {
+            consumers.push(read((known..count).map(|index| (index, Offset(0))).collect()));
+        }
+    });
+    race(watching, see_through(session, &options, group, &printer, &consumers, &stop)).await
+}
+
+/// Tells the topic's partition count as it goes. Fails once the topic is deleted, as offsets then mean nothing.
+async fn watch(session: &Session, topic: &str, on_count: impl Fn(usize)) -> anyhow::Result<()> {
+    let wanted = MetadataRequestTopic::default().with_name(Some(topic_name(topic)));
+    let request = MetadataRequest::default().with_topics(Some(vec![wanted])).with_allow_auto_topic_creation(false);
+    let mut first_id = None;
+    loop {
+        let answer = session.cluster.ask_any(ANSWER_TIMEOUT, |_| request.clone()).await;
+        for found in answer.iter().flat_map(|answer| &answer.topics) {
+            let is_gone = match found.error_code {
+                0 => *first_id.get_or_insert(found.topic_id) != found.topic_id,
+                code => code == ErrorCode::UnknownTopicOrPartition.code() && first_id.is_some(),
+            };
+            ensure!(!is_gone, "{topic} was deleted while it was being read");
+            on_count(found.partitions.len());
+        }
+        sleep(WATCH_INTERVAL).await;
+    }
+}
+
+/// Flushes and commits what is printed, until there is no more to print.
+async fn see_through(
+    session: &Session,
+    options: &Options,
+    group: Option<Group>,
+    printer: &RefCell<Printer>,
+    consumers: &RefCell<Vec<Consumer>>,
+    stop: &Switch,
+) -> anyhow::Result<()> {
+    let positions = || Vec::from_iter(consumers.borrow().iter().flat_map(Consumer::positions));
+    let (mut committed, mut commit_at, mut moved) = (BTreeMap::new(), now() + COMMIT_INTERVAL, (positions(), now()));
     loop {
         sleep(LOOK_INTERVAL).await;
-        let (positions, flushed) = (consumer.positions(), printer.borrow_mut().flush());
+        let (positions, flushed) = (positions(), printer.borrow_mut().flush());
         let printed_to = match flushed {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
             flushed => flushed?,
         };
-        let is_at_end = !options.follow && positions.iter().all(|(index, next)| *next >= bounds[*index].1);
-        let is_done = is_at_end || stop.is_set() || printer.borrow().left == 0;
+        let is_at_end =
+            !options.follow && positions.iter().all(|(index, next)| *next >= printer.borrow().bounds[index].1);
+        let is_whole = is_at_end || printer.borrow().left == 0;
+        let is_done = is_whole || stop.is_set();
         if is_done {
             printer.borrow_mut().left = 0;
         }
         if let Some(group) = group.as_ref().filter(|_| printed_to != committed && (is_done || now() > commit_at)) {
-            let offsets = Offsets::from([(topic.clone(), printed_to.clone())]);
+            let offsets = Offsets::from([(options.topic.clone(), printed_to.clone())]);
             session.retry(async || group.commit(&offsets).await).await?;
             (committed, commit_at) = (printed_to, now() + COMMIT_INTERVAL);
         }
         if is_done {
+            ensure!(is_whole || options.follow, "interrupted before the end");
             return Ok(());
-        } else if let Some(fault) = consumer.fault() {
+        } else if let Some(fault) = consumers.borrow().iter().find_map(Consumer::fault) {
             bail!(fault);
         } else if positions != moved.0 {
             moved = (positions, now());

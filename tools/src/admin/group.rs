@@ -204,12 +204,8 @@ async fn reset(
     ensure!(!topics.is_empty(), "group {id:?} has no offsets; name a --topic to give it some");
     let (mut after, mut rows) = (Offsets::new(), vec![]);
     for topic in topics {
-        let count = session.partitions(&topic).await?.len();
-        ensure!(partitions.iter().all(|index| *index < count), "the partitions of {topic} are 0 to {}", count - 1);
-        let offsets = session.resolve(&topic, to, &session.bounds(&topic).await?).await?;
-        for (index, offset) in
-            (0..).zip(offsets).filter(|(index, _)| partitions.is_empty() || partitions.contains(&(*index as usize)))
-        {
+        for (index, offset) in session.resolve(&topic, to, &session.bounds(&topic, &partitions).await?).await? {
+            let index = index as i32;
             let from = before.get(&topic).and_then(|offsets| offsets.get(&index));
             rows.push(json!({"topic": topic, "partition": index, "from": from, "to": offset}));
             after.entry(topic.clone()).or_default().insert(index, offset);

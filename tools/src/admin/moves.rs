@@ -88,14 +88,23 @@ pub async fn show(session: &Session, options: MovesOptions) -> anyhow::Result<()
     let overview = session.overview().await?;
     let targets = under_way(&overview);
     if options.cancel {
-        session.output.tell(&json!({"cancelled": targets.len()}), cancel(session, &targets).await?);
+        let outcome = cancel(session, &targets).await?;
+        if options.wait {
+            wait(session, &under_way(&session.overview().await?)).await?;
+        }
+        session.output.tell(&json!({"cancelled": targets.len()}), outcome);
         return Ok(());
     } else if options.wait {
-        ensure!(follow(session, &targets, &stop_on_signal()?).await?, "interrupted; the moves go on");
+        wait(session, &targets).await?;
         session.output.tell(&json!({"moving": 0}), "Nothing is moving.");
         return Ok(());
     }
     list(session, &overview, &targets).await;
+    Ok(())
+}
+
+async fn wait(session: &Session, targets: &Targets) -> anyhow::Result<()> {
+    ensure!(follow(session, targets, &stop_on_signal()?).await?, "interrupted; the moves go on");
     Ok(())
 }
 
@@ -114,6 +123,9 @@ pub async fn planner(session: &Session, overview: &Overview, closed: Option<Node
 pub async fn plan(session: &Session, goal: Goal, topics: &[String]) -> anyhow::Result<(Overview, Targets)> {
     let overview = session.overview().await?;
     topics.iter().try_for_each(|name| overview.topic(name).map(drop))?;
+    if topics.is_empty() {
+        session.check_sees_all(&overview, &session.sizes().await).await?;
+    }
     let is_chosen = |name: &str| topics.is_empty() || topics.iter().any(|chosen| chosen == name);
     let moving = under_way(&overview).keys().filter(|(name, _)| is_chosen(name)).count();
     ensure!(

@@ -173,6 +173,19 @@ impl Session {
         sizes
     }
 
+    /// Brokers leave out of their lists what a user may not describe, which would pass for healthy or for moved.
+    pub async fn check_sees_all(&self, overview: &Overview, sizes: &Sizes) -> anyhow::Result<()> {
+        let unlisted = sizes.keys().map(|(topic, _)| topic).filter(|topic| !overview.topics.contains_key(*topic));
+        for topic in std::collections::BTreeSet::from_iter(unlisted) {
+            if let Err(ClientError::Refused(refusal)) = self.cluster.describe(topic).await
+                && refusal.kind() == ErrorCode::TopicAuthorizationFailed
+            {
+                anyhow::bail!("this needs the right to describe every topic, and {topic} is hidden from this user");
+            }
+        }
+        Ok(())
+    }
+
     pub async fn quorum(&self) -> Result<Quorum, ClientError> {
         let topic = TopicData::default()
             .with_topic_name(topic_name("__cluster_metadata"))
@@ -181,8 +194,12 @@ impl Session {
             .cluster
             .ask_any(QUORUM_TIMEOUT, |_| DescribeQuorumRequest::default().with_topics(vec![topic.clone()]))
             .await?;
-        let failed =
-            |code| Refusal::check(code, || "no controller answers".into()).inspect_err(|_| self.cluster.ask_another());
+        let failed = |code| {
+            let is_denied = code == ErrorCode::ClusterAuthorizationFailed.code();
+            let cause =
+                if is_denied { "this needs the right to describe the cluster" } else { "no controller answers" };
+            Refusal::check(code, || cause.into()).inspect_err(|_| self.cluster.ask_another())
+        };
         failed(answer.error_code)?;
         let found = answer
             .topics

@@ -1,7 +1,9 @@
 //! A place in a partition, as people name it.
 
+use std::collections::BTreeMap;
 use std::time::UNIX_EPOCH;
 
+use anyhow::ensure;
 use ringwake_runtime::wall_clock_ms;
 use ringwake_wire::Offset;
 use ringwake_wire::client::{EARLIEST, LATEST};
@@ -34,11 +36,17 @@ pub fn parse(text: &str) -> Result<Position, String> {
     .ok_or(format!("expected {HELP}"))
 }
 
+/// Where each partition starts and ends.
+pub type Bounds = BTreeMap<usize, (Offset, Offset)>;
+
 impl Session {
-    /// Where each partition starts and ends. The topic must have been described.
-    pub async fn bounds(&self, topic: &str) -> anyhow::Result<Vec<(Offset, Offset)>> {
-        let at = async |time| self.retry(async || self.cluster.offsets_at(topic, time).await).await;
-        Ok(at(EARLIEST).await?.into_iter().zip(at(LATEST).await?).collect())
+    /// Of all partitions if none is chosen. The others may be offline.
+    pub async fn bounds(&self, topic: &str, chosen: &[usize]) -> anyhow::Result<Bounds> {
+        let count = self.partitions(topic).await?.len();
+        ensure!(chosen.iter().all(|index| *index < count), "the partitions of {topic} are 0 to {}", count - 1);
+        let indexes = (0..count).filter(|index| chosen.is_empty() || chosen.contains(index));
+        let at = async |time| self.retry(async || self.cluster.offsets_in(topic, indexes.clone(), time).await).await;
+        Ok(indexes.clone().zip(at(EARLIEST).await?.into_iter().zip(at(LATEST).await?)).collect())
     }
 
     /// The position in each partition, kept within its `bounds`.
@@ -46,9 +54,11 @@ impl Session {
         &self,
         topic: &str,
         position: Position,
-        bounds: &[(Offset, Offset)],
-    ) -> anyhow::Result<Vec<Offset>> {
-        let at = async |time_ms: i64| self.retry(async || self.cluster.offsets_at(topic, time_ms.max(0)).await).await;
+        bounds: &Bounds,
+    ) -> anyhow::Result<BTreeMap<usize, Offset>> {
+        let at = async |time_ms: i64| {
+            self.retry(async || self.cluster.offsets_in(topic, bounds.keys().copied(), time_ms.max(0)).await).await
+        };
         let wanted = match position {
             Position::Earliest => vec![Offset(0); bounds.len()],
             Position::Latest => vec![Offset(i64::MAX); bounds.len()],
@@ -57,8 +67,8 @@ impl Session {
             Position::Age(age) => at(wall_clock_ms() - age.as_millis() as i64).await?,
         };
         // No record is that late where the answer is -1.
-        let within = |(offset, (start, end)): (Offset, &(Offset, Offset))| {
-            if offset < Offset(0) { *end } else { offset.min(*end).max(*start) }
+        let within = |(offset, (index, (start, end))): (Offset, (&usize, &(Offset, Offset)))| {
+            (*index, if offset < Offset(0) { *end } else { offset.min(*end).max(*start) })
         };
         Ok(wanted.into_iter().zip(bounds).map(within).collect())
     }

@@ -76,6 +76,7 @@ async fn status(session: &Session) -> anyhow::Result<Value> {
     };
     let (overview, sizes) = join(session.overview(), session.sizes()).await;
     let overview = overview?;
+    session.check_sees_all(&overview, &sizes).await?;
     let mut partitions = ailing_partitions(session, &overview).await;
     let mut problems = problems(&overview, quorum.as_ref());
     for state in ["offline", "under-min-isr", "under-replicated"] {
@@ -89,14 +90,18 @@ async fn status(session: &Session) -> anyhow::Result<Value> {
         let count = |chosen: &dyn Fn(&Partition) -> bool| {
             overview.partitions().filter(|(.., partition)| chosen(partition)).count()
         };
+        let held = Vec::from_iter(sizes.values().filter_map(|sizes| sizes.get(node)));
+        let replicas = count(&|partition| partition.replicas.contains(node));
+        // With no controller, nobody marks a dead broker as down.
+        let is_silent = quorum.is_none() && held.is_empty() && replicas > 0;
         json!({
             "broker": node,
             "address": broker.address.to_string(),
             "rack": broker.rack,
-            "state": if broker.is_fenced { "down" } else { "up" },
+            "state": if broker.is_fenced { "down" } else if is_silent { "silent" } else { "up" },
             "leads": count(&|partition| partition.leader == Some(*node)),
-            "replicas": count(&|partition| partition.replicas.contains(node)),
-            "size_bytes": (!broker.is_fenced).then(|| sizes.values().filter_map(|sizes| sizes.get(node)).sum::<u64>()),
+            "replicas": replicas,
+            "size_bytes": (!broker.is_fenced && !is_silent).then(|| held.into_iter().sum::<u64>()),
         })
     });
     Ok(json!({

@@ -78,7 +78,9 @@ impl Directory {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             read => Manifest::decode(&read.with_context(|| format!("cannot read {}", path.display()))?)
                 .map(Some)
-                .with_context(|| Exit::Unwell(format!("{} cannot be used", path.display()))),
+                .with_context(|| {
+                    Exit::Unwell(format!("{} cannot be used; back up to a new directory", path.display()))
+                }),
         }
     }
 

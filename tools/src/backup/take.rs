@@ -1,6 +1,6 @@
 //! Copying a live cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, bail, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -32,6 +32,8 @@ struct Source<'a> {
     index: i32,
     bounds: (Offset, Offset),
     is_compacted: bool,
+    /// Whether only what is new need be copied.
+    may_extend: bool,
     earlier: Option<&'a Partition>,
 }
 
@@ -68,31 +70,27 @@ pub async fn take(
     }
     directory.sweep(earlier.as_ref())?;
     // Offsets come first, so that none points past the records.
-    let groups = group_offsets(session, &overview).await?;
+    let groups = group_offsets(session, &overview, earlier.as_ref()).await?;
     let (mut topics, mut sources) = (BTreeMap::new(), vec![]);
     for (name, found) in overview.topics.iter().filter(|(name, topic)| !topic.is_internal && is_chosen(name)) {
-        session.partitions(name).await?;
-        let (settings, bounds) = (
-            session.retry(async || session.cluster.settings(Owner::Topic(name)).await).await?,
-            session.bounds(name).await,
-        );
+        let bounds = session.bounds(name, &[]).await.with_context(|| format!("cannot read {name}"))?;
+        let settings = session.retry(async || session.cluster.settings(Owner::Topic(name)).await).await?;
         let is_compacted = settings.get("cleanup.policy").is_some_and(|policy| policy.value.contains("compact"));
         // A tombstone that came and went between two backups would leave its key alive in the copy.
         let tombstone_ms =
             settings.get("delete.retention.ms").and_then(|setting| setting.value.parse::<i64>().ok()).unwrap_or(0);
-        let earlier = earlier
-            .as_ref()
-            .filter(|earlier| !options.full && (!is_compacted || began_ms - earlier.began_ms < tombstone_ms / 2));
-        let earlier = earlier.and_then(|earlier| earlier.topics.get(name)).filter(|topic| topic.id == found.id);
-        sources.extend((0..).zip(bounds.with_context(|| format!("cannot read {name}"))?).map(|(index, bounds)| {
-            Source {
-                session,
-                topic: name,
-                index,
-                bounds,
-                is_compacted,
-                earlier: earlier.and_then(|topic| topic.partitions.get(index as usize)),
-            }
+        let is_fresh = |earlier: &Manifest| !is_compacted || began_ms - earlier.began_ms < tombstone_ms / 2;
+        let may_extend = !options.full && earlier.as_ref().is_some_and(is_fresh);
+        let earlier =
+            earlier.as_ref().and_then(|earlier| earlier.topics.get(name)).filter(|topic| topic.id == found.id);
+        sources.extend((0..).zip(bounds.into_values()).map(|(index, bounds)| Source {
+            session,
+            topic: name,
+            index,
+            bounds,
+            is_compacted,
+            may_extend,
+            earlier: earlier.and_then(|topic| topic.partitions.get(index as usize)),
         }));
         let settings = settings
             .into_iter()
@@ -102,6 +100,7 @@ pub async fn take(
         let replication_factor = found.partitions[0].settled_replicas().len() as i16;
         topics.insert(name.clone(), Topic { id: found.id.clone(), replication_factor, settings, partitions: vec![] });
     }
+    confirm_losses(session, &mut sources).await?;
     let copy = async |(place, source): (usize, &Source<'_>)| {
         anyhow::Ok((
             place,
@@ -131,7 +130,28 @@ pub async fn take(
     directory.commit(&manifest).map(|()| manifest)
 }
 
-async fn group_offsets(session: &Session, overview: &Overview) -> anyhow::Result<BTreeMap<String, AnnotatedOffsets>> {
+/// Where the cluster has lost records, the backup may hold the only copy.
+async fn confirm_losses(session: &Session, sources: &mut [Source<'_>]) -> anyhow::Result<()> {
+    let checks = stream::iter(&*sources).map(Source::has_lost_records).buffered(CONCURRENT_PARTITIONS);
+    let (verdicts, mut names): (Vec<_>, _) = (checks.try_collect().await?, vec![]);
+    for (source, _) in sources.iter_mut().zip(verdicts).filter(|(_, has_lost)| *has_lost) {
+        source.may_extend = false;
+        names.push(format!("{}-{}", source.topic, source.index));
+    }
+    if names.is_empty() {
+        return Ok(());
+    }
+    session.confirm(format!(
+        "the cluster has lost records of {}, and this drops the backup's copy of them (a new directory keeps it)",
+        names.join(", ")
+    ))
+}
+
+async fn group_offsets(
+    session: &Session,
+    overview: &Overview,
+    earlier: Option<&Manifest>,
+) -> anyhow::Result<BTreeMap<String, AnnotatedOffsets>> {
     let leaders = |overview: &Overview| {
         let internal = overview.topics.values().filter(|topic| topic.is_internal).flat_map(|topic| &topic.partitions);
         Vec::from_iter(internal.map(|partition| partition.leader))
@@ -146,9 +166,12 @@ async fn group_offsets(session: &Session, overview: &Overview) -> anyhow::Result
         }
     };
     let mut groups = BTreeMap::new();
-    for id in ids {
+    // A group that the user may no longer see is in no list either, and must not pass for deleted.
+    for id in BTreeSet::from_iter(ids.chain(earlier.iter().flat_map(|earlier| earlier.groups.keys().cloned()))) {
         let group = Group::new(&session.cluster, &id);
-        groups.insert(id, session.retry(async || group.annotated_offsets().await).await?);
+        let offsets = session.retry(async || group.annotated_offsets().await).await;
+        let offsets = offsets.with_context(|| format!("cannot read group {id:?}"))?;
+        groups.insert(id, offsets);
     }
     Ok(groups)
 }
@@ -156,7 +179,12 @@ async fn group_offsets(session: &Session, overview: &Overview) -> anyhow::Result
 impl Source<'_> {
     async fn copy(&self, directory: &Directory, bar: &ProgressBar) -> anyhow::Result<Partition> {
         let ((start, end), mut writer) = (self.bounds, None::<Writer>);
-        let mut copy = self.reusable(directory).await?.cloned().unwrap_or_default();
+        let is_usable = |earlier: &&Partition| {
+            self.may_extend
+                && (start + 1..=end).contains(&earlier.end)
+                && earlier.files.iter().all(|file| directory.holds(file))
+        };
+        let mut copy = self.earlier.filter(is_usable).cloned().unwrap_or_default();
         (copy.start, copy.end) = (start, copy.end.max(start));
         // Compaction removes a value for a later one, so the copy must reach what was the end at its last read.
         let mut goal = end;
@@ -191,17 +219,15 @@ impl Source<'_> {
         Ok(copy)
     }
 
-    /// The earlier copy, unless its files are gone or an unclean election has replaced its last records.
-    async fn reusable(&self, directory: &Directory) -> anyhow::Result<Option<&Partition>> {
-        let is_usable = |earlier: &&Partition| {
-            (self.bounds.0 + 1..=self.bounds.1).contains(&earlier.end)
-                && earlier.files.iter().all(|file| directory.holds(file))
+    /// Whether an unclean election has removed or replaced the earlier copy's last records.
+    async fn has_lost_records(&self) -> anyhow::Result<bool> {
+        let unexpired = self.earlier.filter(|earlier| earlier.end > self.bounds.0);
+        let Some((earlier, epoch)) = unexpired.and_then(|earlier| Some((earlier, earlier.last_epoch?))) else {
+            return Ok(false);
         };
-        let Some((earlier, epoch)) =
-            self.earlier.filter(is_usable).and_then(|earlier| Some((earlier, earlier.last_epoch?)))
-        else {
-            return Ok(None);
-        };
+        if earlier.end > self.bounds.1 {
+            return Ok(true);
+        }
         let partitions =
             vec![OffsetForLeaderPartition::default().with_partition(self.index).with_leader_epoch(epoch.0)];
         let topics =
@@ -217,7 +243,7 @@ impl Source<'_> {
             Refusal::check(found.error_code, || "looking up an epoch".into())?;
             Ok(found.leader_epoch == epoch.0 && Offset(found.end_offset) >= earlier.end)
         });
-        Ok(asking.await?.then_some(earlier))
+        Ok(!asking.await?)
     }
 
     /// At least one batch, and the high watermark.

@@ -5,6 +5,7 @@ mod disk;
 mod machine;
 
 use std::num::NonZeroUsize;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::ensure;
 use serde::Serialize;
@@ -63,6 +64,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
                 settings.warn_if(!config.ignored.is_empty(), ignored),
                 machine::memory(&config.memory, host.memory_bytes),
             ]);
+            checks
+                .extend(config.security.all_tls().filter_map(|(name, tls)| Some(certificate(name, tls.expires_ms()?))));
             let is_running = disk::is_in_use(&config.data_directory);
             checks.extend(disk::check(&config, is_running));
             checks.extend(addresses::check(&config.network, is_running));
@@ -76,6 +79,19 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     show(&checks, options.output);
     ensure!(failed == 0, Exit::Unwell(format!("{failed} of {} checks failed", checks.len())));
     Ok(())
+}
+
+#[allow(clippy::disallowed_methods, reason = "the runtime's clock needs io_uring")]
+fn certificate(listener: &str, expires_ms: i64) -> Check {
+    const NOTICE: Duration = Duration::from_secs(14 * 24 * 3600);
+    let expires = UNIX_EPOCH + Duration::from_millis(expires_ms as u64);
+    let (name, found) =
+        (format!("certificate {listener}"), format!("is valid until {}", humantime::format_rfc3339_seconds(expires)));
+    let fix = "put a new certificate in the keystore; a running node takes it up";
+    match expires.duration_since(SystemTime::now()) {
+        Ok(left) => Check::ok(&name, found).warn_if(left < NOTICE, fix),
+        Err(_) => Check::failed(&name, found, fix),
+    }
 }
 
 /// Fixes are too long for a column.

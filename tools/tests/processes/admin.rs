@@ -77,6 +77,30 @@ fn lines_go_through_a_topic_and_a_group_keeps_its_place() {
 }
 
 #[test]
+fn output_with_a_gap_never_passes_for_whole() {
+    let directory = scratch();
+    let cluster = three_brokers(&directory);
+    let operator = Operator::new(directory.path(), &cluster);
+    operator.run("topic create t");
+    operator.produce("t", &format!("first\n{}last", format!("{:01000}\n", 0).repeat(20_000)));
+    let (succeeded, printed) = operator.start("consume t").until("first").interrupt();
+    assert_eq!((succeeded, !succeeded), (printed.ends_with("last\n"), printed.contains("interrupted")));
+
+    let following = operator.start("consume t --follow").until("last");
+    operator.run("topic alter t --partitions 2 --yes");
+    operator.produce("t -p 1", "new");
+    let following = following.until("new");
+    operator.run("topic delete t --yes");
+    operator.run("topic create t");
+    let (succeeded, printed) = following.finish();
+    assert!(!succeeded && printed.contains("t was deleted"), "{printed}");
+
+    let full = std::fs::File::create("/dev/full").unwrap();
+    let output = std::process::Command::new(crate::BINARY).args(["completions", "bash"]).stdout(full).output().unwrap();
+    assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("No space"), "{output:?}");
+}
+
+#[test]
 fn a_groups_members_are_shown_and_protect_it() {
     let directory = scratch();
     let cluster = three_brokers(&directory);

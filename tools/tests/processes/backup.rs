@@ -131,3 +131,27 @@ fn an_interrupted_or_damaged_backup_never_passes_for_a_whole_one() {
     operator.run("backup copy --full");
     assert_eq!(operator.json("backup copy --verify")["records"], json!(2000));
 }
+
+#[test]
+fn records_that_the_cluster_has_lost_are_not_dropped_unasked() {
+    let directory = scratch();
+    let mut cluster = three_brokers(&directory);
+    let operator = Operator::new(directory.path(), &cluster);
+    operator.run("topic create t -p 3 -r 1 --placement round-robin --config unclean.leader.election.enable=true");
+    operator.produce("t -p 0", "safe");
+    operator.produce("t -p 2", "a\nb");
+    operator.run("backup copy");
+    cluster.end(&[3], Signal::TERM);
+    assert_eq!(operator.run("consume t -p 0"), "safe\n");
+    fs::remove_dir_all(directory.path().join("3")).unwrap();
+    cluster.start(&[3]).unwrap();
+    // First the log is shorter than the copy, and then it is longer but differs.
+    for records in ["c", "d\ne"] {
+        operator.produce("t -p 2", records);
+        for command in ["backup copy", "backup copy --full"] {
+            operator.refused(command, 1, "has lost records of t-2,");
+        }
+        assert_eq!(operator.json("backup copy --verify")["records"], 3);
+    }
+    assert_eq!(operator.json("backup copy --yes")["records"], 4);
+}

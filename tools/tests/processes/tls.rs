@@ -95,7 +95,7 @@ fn certificates_name_their_users_and_are_replaced_without_a_restart() {
         client(keystore, truststore);
         operator.refused("topic list --command-config client", 1, cause);
     }
-    operator.refused("topic list --timeout 100ms", 4, "--command-config");
+    operator.refused("topic list --timeout 500ms", 4, "--command-config");
     client("alice.pem", "ours");
     operator.refused("topic create t --command-config client", 1, "User:CN=alice lacks the right create");
     client("root.pem", "ours");
@@ -115,6 +115,10 @@ fn certificates_name_their_users_and_are_replaced_without_a_restart() {
     let await_everywhere = |line: &str| wait_until(line, || (1..=3).all(|node| cluster.log(node).contains(line)));
     fs::write(directory.join("node.pem"), "half written").unwrap();
     await_everywhere("listener PLAINTEXT keeps its old certificates");
+    fs::copy(directory.join("expired.pem"), directory.join("node.pem")).unwrap();
+    await_everywhere("certificate has expired");
+    let settings = "--override listeners=SSL://127.0.0.1:1 --override ssl.keystore.location=node.pem";
+    Operator::offline(directory).refused(&format!("doctor {settings}"), 3, "valid until 2020");
     operator.run("topic list --command-config client");
     foreign.issue(&directory.join("node.pem"), &subject("node", "elsewhere"));
     await_everywhere("listener PLAINTEXT has taken up its new certificates");
@@ -154,6 +158,17 @@ fn the_first_administrator_makes_a_user_and_gives_it_rights() {
     assert_eq!(operator.run("consume bobs-1 --command-config bob"), "hello\n");
     assert_eq!(operator.json("topic list --command-config bob").as_array().unwrap().len(), 1);
     operator.refused("consume others --command-config bob", 1, "Topic");
+    operator.run("consume bobs-1 --group g --command-config admin");
+    for right in ["describe,describe-configs --cluster", "describe-configs --topic bobs-1", "describe --group g"] {
+        operator.run(&format!("acl add bob {right} --command-config admin"));
+    }
+    for command in ["cluster status", "cluster balance"] {
+        operator.refused(&format!("{command} --command-config bob"), 1, "is hidden from this user");
+    }
+    assert_eq!(operator.json("backup copy --command-config bob")["groups"], 1);
+    operator.run("acl remove bob describe --group g --command-config admin");
+    operator.refused("backup copy --command-config bob", 1, "cannot read group");
+    operator.run("acl remove bob describe-configs --topic bobs-1 --command-config admin");
     operator.run("acl remove bob read --topic bobs- --prefixed --command-config admin");
     operator.refused("consume bobs-1 --command-config bob", 1, "TopicAuthorizationFailed");
     operator.run("user delete bob --yes --command-config admin");

@@ -19,7 +19,7 @@ use rustls::{ClientConfig, ClientConnection, Connection, RootCertStore, ServerCo
 pub(crate) use session::Session;
 use x509_cert::der::Decode;
 
-use crate::{Secret, sleep, uring};
+use crate::{Secret, sleep, uring, wall_clock_ms};
 
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -59,6 +59,7 @@ struct Material {
 struct Loaded {
     material: Material,
     subject: Option<String>,
+    expires_ms: Option<i64>,
     server: Option<Arc<ServerConfig>>,
     client: Option<Arc<ClientConfig>>,
 }
@@ -70,6 +71,11 @@ pub struct Tls {
 
 fn subject_of(certificate: &CertificateDer<'_>) -> Option<String> {
     Some(x509_cert::Certificate::from_der(certificate).ok()?.tbs_certificate.subject.to_string())
+}
+
+fn expiry_ms_of(certificate: &CertificateDer<'_>) -> Option<i64> {
+    let validity = x509_cert::Certificate::from_der(certificate).ok()?.tbs_certificate.validity;
+    Some(validity.not_after.to_unix_duration().as_millis() as i64)
 }
 
 impl Pem {
@@ -153,8 +159,9 @@ impl Spec {
             Ok::<_, Box<dyn std::error::Error + Send + Sync>>(Arc::new(config))
         });
         let (server, subject) = (server.transpose()?, identity.as_ref().and_then(|(chain, _)| subject_of(&chain[0])));
+        let expires_ms = identity.as_ref().and_then(|(chain, _)| expiry_ms_of(&chain[0]));
         let Ok(checks) = WebPkiServerVerifier::builder_with_provider(roots, provider.clone()).build() else {
-            return Ok(Loaded { material, subject, server, client: None });
+            return Ok(Loaded { material, subject, expires_ms, server, client: None });
         };
         let checks = Arc::new(verifier::Verifier { checks, ignores_host_name: self.ignores_host_name });
         let builder = ClientConfig::builder_with_provider(provider)
@@ -166,7 +173,7 @@ impl Spec {
             None => builder.with_no_client_auth(),
         };
         client.resumption = Resumption::disabled();
-        Ok(Loaded { material, subject, server, client: Some(client.into()) })
+        Ok(Loaded { material, subject, expires_ms, server, client: Some(client.into()) })
     }
 }
 
@@ -180,6 +187,11 @@ impl Tls {
     /// That of its own certificate.
     pub fn subject(&self) -> Option<String> {
         self.loaded.load().subject.clone()
+    }
+
+    /// When its own certificate expires.
+    pub fn expires_ms(&self) -> Option<i64> {
+        self.loaded.load().expires_ms
     }
 
     pub fn requires_client_certificates(&self) -> bool {
@@ -205,11 +217,15 @@ impl Tls {
     }
 
     /// Returns whether the files had changed.
-    fn reload(&self) -> io::Result<bool> {
+    fn reload(&self, now_ms: i64) -> io::Result<bool> {
         let material = self.spec.read()?;
         let has_changed = material != self.loaded.load().material;
         if has_changed {
-            self.loaded.store(self.spec.load(material).map_err(io::Error::other)?.into());
+            let loaded = self.spec.load(material).map_err(io::Error::other)?;
+            if loaded.expires_ms.is_some_and(|expires_ms| expires_ms < now_ms) {
+                return Err(io::Error::other("the keystore's certificate has expired"));
+            }
+            self.loaded.store(loaded.into());
         }
         Ok(has_changed)
     }
@@ -219,8 +235,8 @@ impl Tls {
         let mut last_failure = None;
         while self.spec.identity.iter().chain(&self.spec.trusted).any(|pem| matches!(pem, Pem::File(_))) {
             sleep(RELOAD_INTERVAL).await;
-            let tls = self.clone();
-            let outcome = uring::unblock(move || tls.reload()).await.map_err(|error| error.to_string());
+            let (tls, now_ms) = (self.clone(), wall_clock_ms());
+            let outcome = uring::unblock(move || tls.reload(now_ms)).await.map_err(|error| error.to_string());
             match &outcome {
                 Ok(true) => tracing::info!("listener {listener} has taken up its new certificates"),
                 Err(cause) if last_failure.as_ref() != Some(cause) => {

@@ -1,7 +1,6 @@
 //! Asking leaders for offsets.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use futures_util::future::try_join_all;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
@@ -28,20 +27,36 @@ impl Cluster {
 
     /// Each partition's first offset at or after `timestamp`, or -1. The topic must have been described.
     pub async fn offsets_at(&self, topic: &str, timestamp: i64) -> Result<Vec<Offset>, ClientError> {
-        let found = self.look_up(topic, 0..self.known_partitions(topic).len() as i32, timestamp).await?;
+        self.offsets_in(topic, 0..self.known_partitions(topic).len(), timestamp).await
+    }
+
+    /// The same for some partitions, in ascending order.
+    pub async fn offsets_in(
+        &self,
+        topic: &str,
+        partitions: impl Iterator<Item = usize>,
+        timestamp: i64,
+    ) -> Result<Vec<Offset>, ClientError> {
+        let found = self.look_up(topic, partitions.map(|index| index as i32), timestamp).await?;
         Ok(found.into_iter().map(|(offset, _)| offset).collect())
     }
 
     async fn look_up(
         &self,
         topic: &str,
-        partitions: Range<i32>,
+        partitions: impl Iterator<Item = i32>,
         timestamp: i64,
     ) -> Result<Vec<(Offset, Epoch)>, ClientError> {
         let asking = async {
             let mut by_leader = BTreeMap::<_, Vec<_>>::new();
             for index in partitions {
-                let (leader, epoch) = self.leader(topic, index).ok_or(Refusal::from(ErrorCode::LeaderNotAvailable))?;
+                let offline = || {
+                    Refusal::new(
+                        ErrorCode::LeaderNotAvailable,
+                        format!("{topic}-{index} has no leader; `ringwake cluster status` says why"),
+                    )
+                };
+                let (leader, epoch) = self.leader(topic, index).ok_or_else(offline)?;
                 let wanted = ListOffsetsPartition::default().with_partition_index(index).with_timestamp(timestamp);
                 by_leader.entry(leader).or_default().push(wanted.with_current_leader_epoch(epoch.0));
             }
