@@ -143,7 +143,7 @@ fn records_that_the_cluster_has_lost_are_not_dropped_unasked() {
     operator.run("backup copy");
     cluster.end(&[3], Signal::TERM);
     assert_eq!(operator.run("consume t -p 0"), "safe\n");
-    fs::remove_dir_all(directory.path().join("3")).unwrap();
+    fs::remove_dir_all(cluster.data_directory(3)).unwrap();
     cluster.start(&[3]).unwrap();
     // First the log is shorter than the copy, and then it is longer but differs.
     for records in ["c", "d\ne"] {
