@@ -121,7 +121,7 @@ fn describe_batch(bytes: Bytes) -> Result<Value> {
         "producer_id": header.producer_id,
         "producer_epoch": header.producer_epoch,
         "base_sequence": header.base_sequence,
-        "entries": entries.collect::<Value>(),
+        "contents": entries.collect::<Value>(),
     }))
 }
 

@@ -11,7 +11,7 @@ use uuid::Uuid;
 use crate::{batches, tree};
 
 /// The lists whose order means something.
-pub const ORDERED: &[&str] = &["batches", "entries", "headers", "replica_nodes", "replicas", "synonyms"];
+pub const ORDERED: &[&str] = &["batches", "contents", "headers", "replica_nodes", "replicas", "synonyms"];
 const CLOCK_TOLERANCE_MS: i64 = 600_000;
 
 pub struct Normaliser {

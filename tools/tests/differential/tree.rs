@@ -95,7 +95,7 @@ impl<'a> Parser<'a> {
     }
 
     fn word(&mut self) -> &'a str {
-        let end = self.rest.find(|letter: char| !letter.is_alphanumeric() && !"_-".contains(letter));
+        let end = self.rest.find(|letter: char| !letter.is_alphanumeric() && !"_-.".contains(letter));
         self.take(end.unwrap_or(self.rest.len()))
     }
 
