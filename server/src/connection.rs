@@ -139,13 +139,11 @@ impl Connection {
         let budgets = &self.context.shard.budgets;
         let (mut memory, mut overdraft, mut waited) = (budgets.requests.charge(0), None, Duration::ZERO);
         loop {
-            if let Some(frame) = frames.take()? {
-                memory.set(frame.bytes.len());
-                return Ok((frame, memory, overdraft));
-            }
-            let is_large = frames.needed()? > SMALL_REQUEST_BYTES;
-            memory.set(if is_large { frames.buffered() } else { 0 });
-            if budgets.requests.available() == 0 && overdraft.is_none() {
+            let (needed, held) = (frames.needed()?, frames.buffered());
+            let is_large = needed > SMALL_REQUEST_BYTES;
+            memory.set(if is_large { held.min(needed) } else { 0 });
+            // A large frame waits even when it is whole, since decoding may make it many times larger.
+            if budgets.requests.available() == 0 && overdraft.is_none() && (is_large || held < needed) {
                 let room = async {
                     budgets.requests.wait_for_room().await;
                     None
@@ -155,6 +153,10 @@ impl Connection {
                     if is_large { Some(budgets.overdraft.acquire(1).await) } else { None }
                 };
                 overdraft = race(room, exception).await;
+            }
+            if let Some(frame) = frames.take()? {
+                memory.set(frame.bytes.len());
+                return Ok((frame, memory, overdraft));
             }
             let began = now();
             self.unless_stalled(
