@@ -11,7 +11,7 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::protocol::StrBytes;
 use ringwake_runtime::sync::Event;
 use ringwake_runtime::{Task, now, sleep, spawn, timeout};
-use ringwake_wire::batch::Entry;
+use ringwake_wire::batch::{Entry, Sieve};
 use ringwake_wire::client::Cluster;
 use ringwake_wire::codec::{text, topic_name};
 use ringwake_wire::records::Record;
@@ -31,11 +31,13 @@ pub struct Reading {
     pub from: Vec<(usize, Offset)>,
     /// With a rack, it reads from the follower that a leader names.
     pub rack: Option<String>,
+    /// Whether it is also given the records of open and aborted transactions.
+    pub is_uncommitted: bool,
 }
 
 impl Reading {
     pub fn from_the_start(partitions: usize) -> Self {
-        Self { from: (0..partitions).map(|index| (index, Offset(0))).collect(), rack: None }
+        Self { from: (0..partitions).map(|index| (index, Offset(0))).collect(), ..Self::default() }
     }
 }
 
@@ -59,6 +61,7 @@ struct Position {
 struct Shared {
     router: Router,
     rack: StrBytes,
+    is_uncommitted: bool,
     positions: BTreeMap<usize, Position>,
     on_arrival: OnArrival,
     read_from_followers: Cell<u64>,
@@ -83,6 +86,7 @@ impl Consumer {
         let shared = Rc::new(Shared {
             router: Router::new(cluster, topic),
             rack: text(reading.rack.unwrap_or_default()),
+            is_uncommitted: reading.is_uncommitted,
             positions: reading.from.into_iter().map(|(index, next)| (index, position(next))).collect(),
             on_arrival: Box::new(on_arrival),
             read_from_followers: Cell::new(0),
@@ -181,6 +185,7 @@ impl Shared {
         let request = FetchRequest::default()
             .with_max_wait_ms(MAX_WAIT.as_millis() as i32)
             .with_min_bytes(1)
+            .with_isolation_level((!self.is_uncommitted).into())
             .with_max_bytes(FETCH_BYTES)
             .with_rack_id(self.rack.clone())
             .with_topics(vec![
@@ -207,15 +212,15 @@ impl Shared {
             self.router.changed.notify();
         }
         let is_from_follower = self.router.leader(index) != Some(broker) && position.follower.get() == Some(broker);
-        let mut expected = asked;
+        let (mut expected, mut sieve) = (asked, Sieve::new(data.aborted_transactions.as_deref()));
         for entry in Entry::parse_fetched(data.records.unwrap_or_default()).map_err(|refusal| wrong(refusal.reason))? {
             if entry.end() <= expected {
                 return Err(wrong(format!("offset {expected} was due, and {} came", entry.offset)));
             }
             // A former leader's answer may come after its successor's.
-            let next = position.next.get();
+            let (next, is_visible) = (position.next.get(), sieve.passes(&entry));
             entry.batch.for_each_record(|record, timestamp| {
-                if entry.offset + record.offset_delta >= next {
+                if is_visible && entry.offset + record.offset_delta >= next {
                     (self.on_arrival)(index, Arrival::Record(entry.offset + record.offset_delta, record, timestamp));
                     self.read_from_followers.update(|count| count + u64::from(is_from_follower));
                 }

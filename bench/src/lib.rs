@@ -9,6 +9,7 @@ pub mod producer;
 pub mod report;
 mod router;
 mod topic;
+pub mod transactional;
 
 pub use message::STAMP_BYTES;
 pub use producer::Acks;

@@ -15,7 +15,7 @@ use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use ringwake_runtime::sync::{Event, Queue, race};
 use ringwake_runtime::{Task, now, sleep, spawn, timeout};
 use ringwake_wire::batch::{BatchBuilder, Sequence};
-use ringwake_wire::client::{ClientError, Cluster, Connection};
+use ringwake_wire::client::{ClientError, Cluster, Connection, Transactor};
 use ringwake_wire::codec::topic_name;
 use ringwake_wire::{Epoch, NodeId, Offset, Refusal};
 use serde::{Deserialize, Serialize};
@@ -84,6 +84,7 @@ struct Lane<T> {
 struct Shared<T> {
     router: Router,
     acks: Acks,
+    transactor: RefCell<Option<Rc<Transactor>>>,
     lanes: Vec<RefCell<Lane<T>>>,
     finished: Rc<Event>,
     retries: Cell<u64>,
@@ -124,8 +125,15 @@ impl<T: 'static> Producer<T> {
             })
         };
         let (router, lanes) = (Router::new(cluster, topic), cluster.known_partitions(topic).iter().map(lane).collect());
-        let shared =
-            Rc::new(Shared { router, acks, lanes, finished, retries: Cell::new(0), on_outcome: Box::new(on_outcome) });
+        let shared = Rc::new(Shared {
+            router,
+            acks,
+            transactor: None.into(),
+            lanes,
+            finished,
+            retries: Cell::new(0),
+            on_outcome: Box::new(on_outcome),
+        });
         let routed = shared.clone();
         let routing = async move {
             let is_stuck = |lane: &RefCell<Lane<T>>| {
@@ -136,7 +144,20 @@ impl<T: 'static> Producer<T> {
         Ok(Self { shared, _routing: spawn(routing) })
     }
 
-    pub fn send(&self, partition: usize, batch: BatchBuilder, tag: T) {
+    /// Later batches belong to this producer's transaction. Nothing may be waiting for its outcome.
+    pub fn join(&self, transactor: &Rc<Transactor>) {
+        let producer = transactor.producer();
+        for mut lane in self.shared.lanes.iter().map(RefCell::borrow_mut) {
+            lane.sequence =
+                lane.sequence.filter(|sequence| sequence.writer() == producer).or(Some(Sequence::first_of(producer)));
+        }
+        self.shared.transactor.replace(Some(transactor.clone()));
+    }
+
+    pub fn send(&self, partition: usize, mut batch: BatchBuilder, tag: T) {
+        if self.shared.transactor.borrow().is_some() {
+            batch.set_transactional();
+        }
         let lane = &mut *self.shared.lanes[partition].borrow_mut();
         let sequence = lane.sequence;
         lane.sequence = sequence.map(|sequence| sequence.after(batch.count()));
@@ -195,7 +216,11 @@ impl<T: 'static> Shared<T> {
                     carried.into_iter().for_each(|carried| self.conclude(carried, sent.is_ok().then_some(Ok(None))));
                 } else {
                     count.update(|count| count + 1);
-                    let answer = connection.call(&request).boxed_local();
+                    let max_version =
+                        self.transactor.borrow().as_ref().map_or(i16::MAX, |it| it.protocol.max_produce_version());
+                    let answer = connection
+                        .call_at(connection.version::<ProduceRequest>().min(max_version), &request)
+                        .boxed_local();
                     in_flight.push((connection, carried, answer));
                 }
             }
@@ -256,7 +281,8 @@ impl<T: 'static> Shared<T> {
             TopicProduceData::default().with_name(topic_name(&self.router.topic)).with_partition_data(partitions);
         let request =
             ProduceRequest::default().with_acks(self.acks as i16).with_timeout_ms(REQUEST_TIMEOUT.as_millis() as i32);
-        (request.with_topic_data(vec![topic]), carried)
+        let transactional_id = self.transactor.borrow().as_ref().map(|transactor| transactor.id.clone());
+        (request.with_transactional_id(transactional_id).with_topic_data(vec![topic]), carried)
     }
 
     fn rewind(&self, lane: &mut Lane<T>) {

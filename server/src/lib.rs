@@ -5,6 +5,7 @@ mod api;
 pub mod config;
 mod connection;
 mod groups;
+mod internal;
 mod listeners;
 mod login;
 mod membership;
@@ -16,6 +17,7 @@ mod rate;
 mod replication;
 mod rights;
 mod shard;
+mod transactions;
 
 pub use config::Config;
 pub use listeners::fix_for as fix_for_listening;

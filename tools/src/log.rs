@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use ringwake_log::{Piece, ReadError, Survey};
-use ringwake_wire::batch::Entry;
+use ringwake_wire::batch::{Entry, Outcome};
 use ringwake_wire::codec::id_text;
 use ringwake_wire::{Offset, Refusal};
 use serde_json::{Value, json};
@@ -121,14 +121,15 @@ impl Place<'_> {
             "epoch": entry.epoch.0, "committed": entry.end() <= self.high_watermark, "records": batch.record_count(),
             "size_bytes": batch.size(), "codec": batch.codec(), "max_timestamp": batch.max_timestamp(),
             "producer": sequence.map(|it| it.producer.0), "producer_epoch": sequence.map(|it| it.producer_epoch),
-            "sequence": sequence.map(|it| it.first), "only_in_journal": is_journalled,
+            "sequence": sequence.map(|it| it.first), "transaction": part_in_transaction(entry),
+            "only_in_journal": is_journalled,
         })
     }
 
     fn record_rows(&self, entry: &Entry, mut emit: impl FnMut(Value)) -> Result<(), Refusal> {
         entry.batch.for_each_record(|record, timestamp| {
             let offset = entry.offset + record.offset_delta;
-            if offset >= self.from {
+            if offset >= self.from && !entry.batch.is_control() {
                 let mut row = record_json(self.index, offset, &record, timestamp);
                 let fields = row.as_object_mut().expect("a record is an object");
                 fields.shift_insert(0, "topic".into(), self.topic.into());
@@ -137,6 +138,11 @@ impl Place<'_> {
             }
         })
     }
+}
+
+fn part_in_transaction(entry: &Entry) -> Option<&'static str> {
+    let marker = entry.batch.marker().map(|marker| if marker.outcome == Outcome::Commit { "commit" } else { "abort" });
+    marker.or(entry.batch.transactional_writer().map(|_| "records"))
 }
 
 async fn dump(options: &DumpOptions, output: Output) -> anyhow::Result<()> {

@@ -18,6 +18,21 @@ pub struct Cleanup {
     pub retention: Option<Duration>,
 }
 
+/// What holds for a producer's messages, beside that the acknowledged ones stay.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Promise {
+    None,
+    OnceInOrder,
+    /// The same, and none is seen unless its transaction committed.
+    OnlyCommitted,
+}
+
+impl Promise {
+    pub fn of(acks: Acks) -> Self {
+        if acks.is_idempotent() { Self::OnceInOrder } else { Self::None }
+    }
+}
+
 /// A batch as its producer knows it.
 pub struct Sent {
     pub first: Stamp,
@@ -50,9 +65,10 @@ impl Ledger {
     }
 
     /// `live` read while the faults went on, and `last` read the log from its start afterwards.
-    pub fn judge(&self, live: &Seen, last: &Seen, producers: &[Acks], cleanup: Cleanup) -> anyhow::Result<()> {
+    pub fn judge(&self, live: &Seen, last: &Seen, producers: &[Promise], cleanup: Cleanup) -> anyhow::Result<()> {
         for (seen, whose) in [(last, "the last reading"), (live, "the live consumer")] {
             check_order(seen, producers).and_then(|()| self.check_complete(seen, cleanup)).context(whose)?;
+            self.check_committed(seen, producers).context(whose)?;
         }
         let start = last.expiries.iter().map(|(start, _)| *start).max().unwrap_or_default();
         for (offset, seen) in live.records.range(start..) {
@@ -61,6 +77,17 @@ impl Ledger {
             ensure!(
                 found == Some(seen) || is_compacted_away,
                 "offset {offset} was seen as {seen:?} and later as {found:?}"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_committed(&self, seen: &Seen, producers: &[Promise]) -> anyhow::Result<()> {
+        let committed: BTreeMap<_, _> = self.records().map(|(offset, sent, _)| (offset, sent)).collect();
+        for (offset, stamp) in seen.records.iter().filter_map(|(offset, stamp)| Some((offset, (*stamp)?))) {
+            ensure!(
+                producers[stamp.producer as usize] != Promise::OnlyCommitted || committed.get(offset) == Some(&stamp),
+                "offset {offset} shows {stamp:?}, whose transaction did not commit"
             );
         }
         Ok(())
@@ -98,7 +125,7 @@ impl Ledger {
     }
 }
 
-fn check_order(seen: &Seen, producers: &[Acks]) -> anyhow::Result<()> {
+fn check_order(seen: &Seen, producers: &[Promise]) -> anyhow::Result<()> {
     let mut last_numbers = vec![None; producers.len()];
     for (offset, stamp) in &seen.records {
         let stamp = stamp.filter(|stamp| (stamp.producer as usize) < producers.len());
@@ -106,7 +133,7 @@ fn check_order(seen: &Seen, producers: &[Acks]) -> anyhow::Result<()> {
             stamp.with_context(|| format!("offset {offset} holds what nobody sent"))?;
         let last = last_numbers[producer as usize].replace(number);
         ensure!(
-            last < Some(number) || !producers[producer as usize].is_idempotent(),
+            last < Some(number) || producers[producer as usize] == Promise::None,
             "offset {offset} holds message {number} of producer {producer}, after its message {last:?}"
         );
     }
@@ -153,7 +180,8 @@ mod tests {
 
     #[test]
     fn finds_losses_duplicates_and_changes() {
-        let check = |live, last| verdict(ledger(2).judge(&in_a_row(live), &in_a_row(last), &[Acks::All], PLAIN));
+        let check =
+            |live, last| verdict(ledger(2).judge(&in_a_row(live), &in_a_row(last), &[Promise::OnceInOrder], PLAIN));
         assert_eq!(check(&[0, 1], &[0, 1, 2]), "");
         assert!(check(&[0, 1], &[0]).contains("acknowledged at offset 1, which holds None"));
         assert!(check(&[0], &[0, 1]).starts_with("the live consumer"));
@@ -163,9 +191,16 @@ mod tests {
     }
 
     #[test]
+    fn finds_a_record_of_a_transaction_that_did_not_commit() {
+        let check = |seen| verdict(ledger(2).judge(&in_a_row(seen), &in_a_row(seen), &[Promise::OnlyCommitted], PLAIN));
+        assert_eq!(check(&[0, 1]), "");
+        assert!(check(&[0, 1, 2]).contains("whose transaction did not commit"));
+    }
+
+    #[test]
     fn compaction_may_take_only_what_is_superseded() {
         let check = |missing, cleanup| {
-            verdict(ledger(30).judge(&all_of_30_but(&[]), &all_of_30_but(missing), &[Acks::All], cleanup))
+            verdict(ledger(30).judge(&all_of_30_but(&[]), &all_of_30_but(missing), &[Promise::OnceInOrder], cleanup))
         };
         assert_eq!(check(&[1, 3, 9, 27], COMPACTED), "");
         for (missing, cleanup) in [(&[3], PLAIN), (&[0], COMPACTED), (&[6], COMPACTED), (&[13], COMPACTED)] {
@@ -182,7 +217,7 @@ mod tests {
         let check = |seconds: Option<u64>| {
             let last = Seen { expiries: vec![(Offset(2), began() + Duration::from_secs(5))], ..all_of_30_but(&[0, 1]) };
             let cleanup = Cleanup { retention: seconds.map(Duration::from_secs), ..PLAIN };
-            verdict(ledger(30).judge(&all_of_30_but(&[]), &last, &[Acks::All], cleanup))
+            verdict(ledger(30).judge(&all_of_30_but(&[]), &last, &[Promise::OnceInOrder], cleanup))
         };
         assert_eq!(check(Some(5)), "");
         assert!(check(Some(6)).contains("0 had not expired") && check(None).contains("0 had not expired"));

@@ -4,23 +4,26 @@
 mod commits;
 mod keys;
 mod ledger;
+mod transactions;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use futures_channel::oneshot;
 use ringwake_runtime::{Task, now, random, sleep, sleep_until, spawn, timeout, wall_clock_ms};
 use ringwake_wire::Offset;
 use ringwake_wire::batch::BatchBuilder;
-use ringwake_wire::client::{Cluster, LATEST};
+use ringwake_wire::client::{Cluster, LATEST, Protocol};
 
 use crate::Acks;
 use crate::consumer::{Arrival, Consumer, Reading};
 use crate::message::{Payloads, STAMP_BYTES, Stamp};
 use crate::producer::{Outcome, Producer};
 use commits::Committer;
-use ledger::{Ledger, Seen, Sent};
+use ledger::{Ledger, Promise, Seen, Sent};
+use transactions::Transactor;
 
 pub use ledger::Cleanup;
 
@@ -35,6 +38,8 @@ pub struct Workload {
     pub topic: String,
     /// One producer for each. Only those with `acks=all` are promised anything; the others add uncommitted records.
     pub producers: Vec<Acks>,
+    /// One transactional producer for each.
+    pub transactors: Vec<Protocol>,
     /// Each producer sends a batch to the next partition this often.
     pub interval: Duration,
     pub records_per_batch: usize,
@@ -55,6 +60,8 @@ pub struct Findings {
     pub longest_gap: Duration,
     pub ends: Vec<Offset>,
     pub records_from_followers: u64,
+    pub aborted_transactions: u64,
+    pub committed_transactions: u64,
 }
 
 #[derive(Default)]
@@ -62,6 +69,8 @@ struct Notes {
     partitions: Vec<RefCell<Ledger>>,
     longest_gap: Cell<Duration>,
     violation: RefCell<Option<String>>,
+    /// How many were aborted, and how many committed.
+    transactions: [Cell<u64>; 2],
 }
 
 impl Notes {
@@ -108,15 +117,15 @@ impl Witness {
     }
 }
 
-struct Writer {
+/// Numbers one producer's messages.
+struct Author {
     id: u32,
-    producer: Producer<Sent>,
     next_numbers: Vec<Cell<u64>>,
     payloads: Rc<Payloads>,
 }
 
-impl Writer {
-    fn send(&self, partition: usize, count: usize, workload: &Workload) {
+impl Author {
+    fn next_batch(&self, partition: usize, count: usize, workload: &Workload) -> (BatchBuilder, Sent) {
         let number = self.next_numbers[partition].replace(self.next_numbers[partition].get() + count as u64);
         let (first, size) = (Stamp { producer: self.id, number, due_us: 0 }, workload.message_bytes);
         let mut batch = BatchBuilder::new(count * size);
@@ -127,12 +136,24 @@ impl Writer {
                 key => self.payloads.push(&mut batch, wall_clock_ms(), key, stamp, size),
             }
         }
-        self.producer.send(partition, batch, Sent { first, count, at: now() });
+        (batch, Sent { first, count, at: now() })
+    }
+}
+
+struct Writer {
+    author: Author,
+    producer: Producer<Sent>,
+}
+
+impl Writer {
+    fn send(&self, partition: usize, count: usize, workload: &Workload) {
+        let (batch, sent) = self.author.next_batch(partition, count, workload);
+        self.producer.send(partition, batch, sent);
     }
 
     async fn keep_writing(self: Rc<Self>, workload: Workload) {
         let mut due = now();
-        for partition in (0..self.next_numbers.len()).cycle() {
+        for partition in (0..self.author.next_numbers.len()).cycle() {
             let is_large = workload.large_batch_every.is_some_and(|every| random().is_multiple_of(every));
             if self.producer.unsent(partition) < MAX_UNSENT {
                 let count = workload.records_per_batch * if is_large { LARGE_BATCH_FACTOR } else { 1 };
@@ -151,6 +172,7 @@ pub struct Checker {
     payloads: Rc<Payloads>,
     writers: Vec<Rc<Writer>>,
     writing: Vec<Task>,
+    transactors: Vec<(Rc<Transactor>, Task, oneshot::Receiver<anyhow::Result<()>>)>,
     live: Witness,
     committer: Option<Rc<Committer>>,
     _polling: Vec<Task>,
@@ -164,6 +186,7 @@ impl Checker {
         let count = Cluster::retry(patience, async || cluster.describe(topic).await).await?.len();
         let notes = Rc::new(Notes { partitions: (0..count).map(|_| RefCell::default()).collect(), ..Notes::default() });
         let (payloads, mut writers) = (Rc::new(Payloads::new(workload.message_bytes, 0.0)), vec![]);
+        let author = |id| Author { id, next_numbers: vec![Cell::new(0); count], payloads: payloads.clone() };
         for (id, acks) in (0..).zip(workload.producers.clone()) {
             let notes = notes.clone();
             let on_outcome = move |partition, sent, outcome| {
@@ -171,10 +194,23 @@ impl Checker {
                     notes.note_outcome(partition, sent, outcome);
                 }
             };
-            let (producer, payloads) =
-                (Producer::start(&cluster, topic, acks.into(), on_outcome).await?, payloads.clone());
-            writers.push(Rc::new(Writer { id, producer, next_numbers: vec![Cell::new(0); count], payloads }));
+            let producer = Producer::start(&cluster, topic, acks.into(), on_outcome).await?;
+            writers.push(Rc::new(Writer { author: author(id), producer }));
         }
+        let transact = |(id, protocol)| {
+            let (cluster, workload, notes, (done, outcome)) =
+                (cluster.clone(), workload.clone(), notes.clone(), oneshot::channel());
+            let transactor = Rc::new(Transactor {
+                author: author(id),
+                protocol,
+                cluster,
+                workload,
+                notes,
+                is_stopping: false.into(),
+            });
+            (transactor.clone(), spawn(async move { _ = done.send(transactor.run().await) }), outcome)
+        };
+        let transactors = (writers.len() as u32..).zip(workload.transactors.clone()).map(transact).collect();
         let mut writing: Vec<_> =
             writers.iter().map(|writer| spawn(writer.clone().keep_writing(workload.clone()))).collect();
         let polling =
@@ -186,7 +222,18 @@ impl Checker {
             spawn(async move { notes.violate(committer.keep_committing().await) })
         };
         writing.extend(committer.clone().zip(Some(notes.clone())).map(commit));
-        Ok(Self { cluster, workload, notes, payloads, writers, writing, live, committer, _polling: polling })
+        Ok(Self {
+            cluster,
+            workload,
+            notes,
+            payloads,
+            writers,
+            writing,
+            transactors,
+            live,
+            committer,
+            _polling: polling,
+        })
     }
 
     /// How many records have been acknowledged with `acks=all`.
@@ -211,6 +258,10 @@ impl Checker {
             let flushed = timeout(patience, writer.producer.flush()).await;
             flushed.with_context(|| format!("writes do not resume: {:?}", self.cluster.known_partitions(topic)))?;
         }
+        for (transactor, _task, outcome) in std::mem::take(&mut self.transactors) {
+            transactor.is_stopping.set(true);
+            timeout(patience, outcome).await.context("transactions do not resume")???;
+        }
         let ends = Cluster::retry(patience, async || self.cluster.offsets_at(topic, LATEST).await).await?;
         let last = Witness::start(&self.cluster, topic, Reading::from_the_start(ends.len()), self.payloads.clone());
         for witness in [&last, &self.live] {
@@ -226,10 +277,13 @@ impl Checker {
         if let Some(violation) = self.notes.violation.take() {
             bail!(violation);
         }
-        let Workload { producers, cleanup, .. } = &self.workload;
+        let Workload { producers, transactors, cleanup, .. } = &self.workload;
+        let producers = Vec::from_iter(
+            producers.iter().map(|acks| Promise::of(*acks)).chain(transactors.iter().map(|_| Promise::OnlyCommitted)),
+        );
         for index in partitions {
             let (ledger, last) = (self.notes.partitions[index].borrow(), last.seen[index].borrow());
-            let judged = ledger.judge(&self.live.seen[index].borrow(), &last, producers, *cleanup);
+            let judged = ledger.judge(&self.live.seen[index].borrow(), &last, &producers, *cleanup);
             let judged =
                 judged.and_then(|()| if cleanup.is_compacted { ledger.check_deletions(&last) } else { Ok(()) });
             judged.with_context(|| format!("partition {index}"))?;
@@ -240,6 +294,8 @@ impl Checker {
             longest_gap: self.take_longest_gap(),
             ends,
             records_from_followers,
+            aborted_transactions: self.notes.transactions[0].get(),
+            committed_transactions: self.notes.transactions[1].get(),
         })
     }
 }

@@ -12,9 +12,10 @@ use ringwake_wire::client::{ClientError, Cluster};
 
 use super::plan::Plan;
 use super::schedule::{Load, Schedule};
+use super::sender::Sender;
 use super::tally::{Sent, Tally};
 use crate::message::{Stamp, per_batch};
-use crate::producer::{Delivery, MAX_IN_FLIGHT, Producer};
+use crate::producer::MAX_IN_FLIGHT;
 
 /// What may wait for its outcome, as in Kafka's own producer.
 const BUFFER_BYTES: usize = 32 << 20;
@@ -32,7 +33,7 @@ struct Open {
 pub struct Generator {
     plan: Plan,
     tally: Rc<RefCell<Tally>>,
-    producers: Vec<Producer<Sent>>,
+    producers: Vec<Sender>,
     progress: Rc<Event>,
     partitions: usize,
     per_batch: usize,
@@ -54,12 +55,7 @@ impl Generator {
     ) -> Result<Self, ClientError> {
         let (partitions, progress, mut producers) = (tally.borrow().partitions, Rc::<Event>::default(), vec![]);
         for _ in 0..plan.producers {
-            let (delivery, tally) = (
-                Delivery { acks: plan.acks, is_idempotent: plan.idempotent, progress: progress.clone() },
-                tally.clone(),
-            );
-            let on_outcome = move |_, sent, outcome| tally.borrow_mut().note_outcome(sent, outcome);
-            producers.push(Producer::start(cluster, topic, delivery, on_outcome).await?);
+            producers.push(Sender::start(cluster, topic, plan, tally.clone(), progress.clone()).await?);
         }
         Ok(Self {
             plan: plan.clone(),
@@ -67,7 +63,8 @@ impl Generator {
             producers,
             progress,
             partitions,
-            per_batch: per_batch(plan.message_bytes + plan.keys.map_or(0, |_| KEY_BYTES), plan.batch_bytes),
+            per_batch: per_batch(plan.message_bytes + plan.keys.map_or(0, |_| KEY_BYTES), plan.batch_bytes)
+                .min(plan.transaction_messages.unwrap_or(usize::MAX)),
             random: fastrand::Rng::with_seed(random()),
             open: BTreeMap::new(),
             next_numbers: vec![0; plan.producers * partitions],
@@ -119,7 +116,10 @@ impl Generator {
     /// How many messages may wait for their outcome.
     fn window(&self, load: Load) -> u64 {
         let buffered = (BUFFER_BYTES / self.plan.message_bytes).max(2 * self.per_batch);
-        let keeps_busy = self.next_numbers.len() * BATCHES_PER_LANE * self.per_batch;
+        let keeps_busy = match self.plan.transaction_messages {
+            Some(size) => 2 * self.producers.len() * size.next_multiple_of(self.per_batch),
+            None => self.next_numbers.len() * BATCHES_PER_LANE * self.per_batch,
+        };
         self.plan.outstanding.unwrap_or(if load.has_rate() { buffered } else { buffered.min(keeps_busy) } as u64)
     }
 
@@ -143,10 +143,20 @@ impl Generator {
             let was_sent = self.build(tally, due_us, timestamp);
             // With no rate, a producer that had to wait for its turn would only make its batches late.
             if has_rate || was_sent {
-                self.current_producer = (self.current_producer + 1) % self.producers.len();
+                self.current_producer = self.next_producer();
             }
         }
         true
+    }
+
+    /// Producers that commit go each at their own pace, so the one with the least to do comes next.
+    fn next_producer(&self) -> usize {
+        let mut in_turn = (self.current_producer + 1..self.producers.len()).chain(0..=self.current_producer);
+        let next = match self.plan.transaction_messages {
+            Some(_) => in_turn.min_by_key(|index| self.producers[*index].backlog()),
+            None => in_turn.next(),
+        };
+        next.expect("there is a producer")
     }
 
     /// Returns whether that filled its batch.
@@ -187,9 +197,9 @@ impl Generator {
     /// Stops, and counts what has no outcome.
     pub fn abandon(self, schedule: &mut Schedule) {
         let tally = &mut *self.tally.borrow_mut();
-        tally.sends.retries = self.producers.iter().map(Producer::retries).sum();
+        tally.sends.retries = self.producers.iter().map(Sender::retries).sum();
         let built =
-            self.producers.into_iter().flat_map(Producer::abandon).chain(self.open.into_values().map(|open| open.sent));
+            self.producers.into_iter().flat_map(Sender::abandon).chain(self.open.into_values().map(|open| open.sent));
         let (mut built, zero_us) = (Vec::from_iter(built), tally.zero_us);
         built.sort_by_key(|sent| sent.due[0]);
         built.iter().for_each(|sent| tally.end_gap(sent.lane, sent.due[0].0));

@@ -6,6 +6,7 @@ mod plan;
 mod readers;
 mod schedule;
 mod search;
+mod sender;
 mod tally;
 mod trial;
 mod verdict;

@@ -22,6 +22,8 @@ pub struct Plan {
     pub producers: usize,
     pub acks: Acks,
     pub idempotent: bool,
+    /// With transactions, each is committed once it has this many, or no more are waiting.
+    pub transaction_messages: Option<usize>,
     /// Before compression.
     pub batch_bytes: usize,
     pub linger_us: u64,
@@ -89,6 +91,7 @@ impl Default for Plan {
             producers: 1,
             acks: Acks::All,
             idempotent: true,
+            transaction_messages: None,
             batch_bytes: 16 << 10,
             linger_us: 1000,
             compression: Codec::None,

@@ -36,8 +36,10 @@ impl Readers {
         let (members, mut consumers, mut committing) = (plan.consumers.clamp(1, from.len()), vec![], vec![]);
         for (group, member) in (0..plan.groups.max(1)).flat_map(|group| (0..members).map(move |member| (group, member)))
         {
-            let reading =
-                Reading { from: from.iter().copied().enumerate().skip(member).step_by(members).collect(), rack: None };
+            let reading = Reading {
+                from: from.iter().copied().enumerate().skip(member).step_by(members).collect(),
+                ..Reading::default()
+            };
             let tally = tally.clone();
             let note =
                 move |partition, arrival: Arrival<'_>| tally.borrow_mut().note_arrival(group, partition, arrival);

@@ -50,6 +50,7 @@ pub struct Tally {
     end_to_end: Recorder,
     interval: Interval,
     /// Whenever they were due.
+    pub transactions: u64,
     pub acknowledged_in_all: u64,
     pub timeline: Vec<Interval>,
 }
@@ -75,6 +76,7 @@ impl Tally {
             acknowledgement: Recorder::default(),
             end_to_end: Recorder::default(),
             interval: Interval::default(),
+            transactions: 0,
             acknowledged_in_all: 0,
             timeline: vec![],
         }

@@ -32,6 +32,7 @@ const DISK_OVERHEAD: f64 = 0.15;
 struct Totals {
     second: f64,
     acknowledged: u64,
+    transactions: u64,
     generator: Usage,
     brokers: Option<Usage>,
 }
@@ -218,7 +219,13 @@ impl Trial<'_> {
 
     fn totals(&self) -> Totals {
         let (tally, (generator, brokers)) = (self.tally.borrow(), self.stage.host.usage());
-        Totals { second: tally.second(), acknowledged: tally.acknowledged_in_all, generator, brokers }
+        Totals {
+            second: tally.second(),
+            acknowledged: tally.acknowledged_in_all,
+            transactions: tally.transactions,
+            generator,
+            brokers,
+        }
     }
 
     /// After a refusal, an idempotent producer's later batches are all out of order.
@@ -278,6 +285,9 @@ impl Trial<'_> {
                 .then(|| (plan.load.count_by(last.second) - plan.load.count_by(first.second)) / seconds),
             messages_per_second,
             megabytes_per_second: messages_per_second * plan.message_bytes as f64 / 1e6,
+            transactions_per_second: plan
+                .transaction_messages
+                .map(|_| (last.transactions - first.transactions) as f64 / seconds),
             sends: tally.sends,
             acknowledgement: acknowledgement.filter(|_| plan.acks != Acks::None),
             end_to_end: Latency::of(timeline.iter().map(|interval| &interval.end_to_end))

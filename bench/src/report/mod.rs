@@ -69,6 +69,7 @@ pub struct Run {
     /// Of 10⁶ bytes of messages, before compression.
     pub megabytes_per_second: f64,
     pub backlog: Option<Backlog>,
+    pub transactions_per_second: Option<f64>,
     pub sends: Sends,
     pub findings: Option<Findings>,
     pub acknowledgement: Option<Latency>,

@@ -41,7 +41,10 @@ impl Plan {
             "{}, acks={}{}, batches of {}, linger {}, compression {}{}",
             self.producers,
             self.acks,
-            if self.idempotent { ", idempotent" } else { "" },
+            match self.transaction_messages {
+                Some(size) => format!(", transactions of {size}"),
+                None => if self.idempotent { ", idempotent" } else { "" }.into(),
+            },
             bytes(self.batch_bytes as u64),
             millis(self.linger_us as f64 / 1e3),
             format!("{:?}", self.compression).to_lowercase(),

@@ -20,6 +20,7 @@ mod search;
 mod segment;
 mod store;
 mod survey;
+mod transactions;
 mod writer;
 
 use std::io;

@@ -4,7 +4,7 @@
 //! up to `durable_end`, in the journal.
 
 use std::cell::{Cell, Ref, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -22,6 +22,7 @@ use crate::frame;
 use crate::journal::{Mark, Position};
 use crate::segment::Segment;
 use crate::store::Store;
+use crate::transactions::archive_paths;
 use crate::writer::{Chores, OpenSegment};
 
 pub struct Log {
@@ -53,6 +54,8 @@ pub(crate) struct State {
     /// Segments that are no longer part of the log. Their files go once a checkpoint says so.
     pub doomed: Vec<Segment>,
     pub expiry_markers: Vec<PathBuf>,
+    /// The files of aborted transactions that the last checkpoint lists.
+    pub archives: BTreeSet<PathBuf>,
     pub repairs: u64,
     pub survivors: Rc<Survivors>,
     pub unclaimed_bytes: usize,
@@ -81,6 +84,7 @@ impl Log {
             checkpoint_bounds: (checkpoint.segments.start, checkpoint.segments.compaction.compacted),
             doomed: vec![],
             expiry_markers: vec![],
+            archives: archive_paths(&directory, &checkpoint.history.transactions),
             repairs: 0,
             survivors: Rc::default(),
             generation: checkpoint.generation,
@@ -207,6 +211,9 @@ impl Log {
                 self.store.note_new_producer();
             }
             state.end = entry.end();
+            if entry.batch.is_control() {
+                state.settle_transactions();
+            }
             state.unclaimed_bytes += frame::size(&entry);
             state.unstored_bytes += frame::size(&entry);
             self.store.cache.borrow_mut().add(&entry);

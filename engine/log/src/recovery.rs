@@ -20,6 +20,7 @@ use crate::journal::{self, Found, JournalFile, Journalled};
 use crate::reshape::DELETED_EXTENSION;
 use crate::retention::{MARKER_PREFIX, parse_marker};
 use crate::segment::{Index, LOG_EXTENSION, Segment, SegmentName};
+use crate::transactions::{ARCHIVE_PREFIX, archive_paths};
 use crate::{AtPath, Result, frame, note};
 
 const CONCURRENT_LOGS: usize = 32;
@@ -72,8 +73,10 @@ async fn recover_log(directory: PathBuf, journalled: &Journalled) -> Result<Opti
     for name in names.iter().filter(|name| checkpoint.segments.iter().all(|segment| segment.name != **name)) {
         name.remove(&directory).await?;
     }
-    for marker in files.iter().filter(|name| name.starts_with(MARKER_PREFIX)).map(|name| directory.join(name)) {
-        fs::remove_file(&marker).await.at(&marker)?;
+    let archives = archive_paths(&directory, &checkpoint.history.transactions);
+    let others = files.iter().filter(|name| name.starts_with(MARKER_PREFIX) || name.starts_with(ARCHIVE_PREFIX));
+    for spent in others.map(|name| directory.join(name)).filter(|path| !archives.contains(path)) {
+        fs::remove_file(&spent).await.at(&spent)?;
     }
     for range in &checkpoint.segments.damaged {
         tracing::error!("{}: {}", directory.display(), crate::ReadError::Damaged(range.clone()));

@@ -66,6 +66,7 @@ impl Log {
                 let next_serial = state.segments.next_serial;
                 state.segments = Segments { next_serial, first, start: first, end: first, ..Segments::default() };
                 (state.generation, state.history, state.open) = (generation, history.clone(), None);
+                state.history.transactions.start_at(first);
                 (state.start, state.high_watermark, state.claimed_end, state.end) = (first, first, first, first);
                 (state.durable_end, state.unclaimed_bytes, state.unstored_bytes) = (state.durable_end.min(first), 0, 0);
             }

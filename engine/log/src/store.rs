@@ -18,6 +18,7 @@ use crate::checkpoint::{self, Checkpoint, StoredLog};
 use crate::journal::{JournalFile, Position};
 use crate::log::Log;
 use crate::reader::ColdCache;
+use crate::transactions::ArchiveCache;
 use crate::{AtPath, Result, StorageError, frame, note, retry_while_short};
 
 /// How long marks wait for a round with records to ride along in.
@@ -51,6 +52,10 @@ impl StoreLimits {
         self.direct_bytes() * 8
     }
 
+    pub(crate) fn aborted_per_archive(&self) -> usize {
+        (self.journal_bytes as usize >> 15).min(1024)
+    }
+
     /// A round takes no more logs once it is this large.
     fn round_bytes(&self) -> usize {
         (self.journal_bytes as usize / 16).min(2 << 20)
@@ -77,6 +82,7 @@ pub struct Store {
     pub(crate) copied: Counter,
     pub(crate) cache: RefCell<CacheUse>,
     pub(crate) cold: ColdCache,
+    pub(crate) archives: ArchiveCache,
     /// Notified when anything becomes durable.
     pub(crate) progress: Event,
     /// The logs that have something for the next round, and whether any of it is records.
@@ -112,6 +118,7 @@ impl Store {
             copied,
             cache: RefCell::default(),
             cold: ColdCache::new(cache_bytes / 2),
+            archives: ArchiveCache::default(),
             progress: Event::default(),
             listed: RefCell::default(),
             round_is_urgent: Cell::new(false),

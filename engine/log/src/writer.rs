@@ -11,6 +11,7 @@ use ringwake_wire::batch::Entry;
 use crate::checkpoint::{self, Checkpoint};
 use crate::log::{Log, State};
 use crate::segment::{Index, Segment};
+use crate::transactions::archive_paths;
 
 use crate::{AtPath, Result, StorageError, frame, note};
 
@@ -207,6 +208,7 @@ impl Log {
     }
 
     pub(crate) async fn write_checkpoint(self: &Rc<Self>) -> Result<()> {
+        self.archive_aborted().await?;
         let checkpoint = {
             let state = self.state.borrow();
             let (segments, mut history) = (state.segments.clone(), state.history.clone());
@@ -223,7 +225,10 @@ impl Log {
         if std::mem::replace(&mut state.checkpoint_bounds, bounds) != bounds {
             self.store.note_durable(self.partition);
         }
-        self.remove_files(std::mem::take(&mut state.doomed), std::mem::take(&mut state.expiry_markers));
+        let before =
+            std::mem::replace(&mut state.archives, archive_paths(&self.directory, &checkpoint.history.transactions));
+        let spent = before.difference(&state.archives).cloned().chain(state.expiry_markers.drain(..)).collect();
+        self.remove_files(std::mem::take(&mut state.doomed), spent);
         Ok(())
     }
 

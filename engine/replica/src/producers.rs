@@ -1,9 +1,9 @@
-//! Duplicate detection for idempotent producers.
+//! Duplicate detection for idempotent producers, and for the markers of their transactions.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use ringwake_wire::batch::{Batch, Entry, Sequence};
-use ringwake_wire::{ErrorCode, Offset, ProducerId, Refusal};
+use ringwake_wire::batch::{Batch, Entry, Marker, Sequence};
+use ringwake_wire::{ErrorCode, Offset, ProducerId, Refusal, TransactionSerial};
 use serde::{Deserialize, Serialize};
 
 /// As many as a producer may have in flight.
@@ -26,6 +26,49 @@ struct Producer {
     next_sequence: i32,
     batches: VecDeque<Written>,
     last_write_ms: i64,
+    /// Every transaction up to this one has ended here, the last of them at this offset.
+    ended: Option<(TransactionSerial, Offset)>,
+}
+
+impl Producer {
+    /// Whether a batch here would be its latest. A repair tells batches that lie before ones already told.
+    fn precedes(&self, offset: Offset) -> bool {
+        self.batches.back().map(|written| written.offset).max(self.ended.map(|(_, marker)| marker)) < Some(offset)
+    }
+
+    fn enter(&mut self, epoch: i16) {
+        if self.epoch != epoch {
+            (self.epoch, self.next_sequence) = (epoch, 0);
+            self.batches.clear();
+        }
+    }
+
+    fn record_marker(&mut self, offset: Offset, marker: Marker) {
+        if self.precedes(offset) {
+            self.enter(marker.producer.epoch);
+        }
+        if self.ended.is_none_or(|(_, last)| last < offset) {
+            self.ended = Some((marker.serial, offset));
+        }
+    }
+
+    fn record_batch(&mut self, entry: &Entry, sequence: Sequence) {
+        let (span, offset) = (entry.batch.span(), entry.offset);
+        if self.precedes(offset) {
+            self.enter(sequence.producer_epoch);
+        }
+        let Err(place) = self.batches.binary_search_by_key(&offset, |old| old.offset) else { return };
+        if self.epoch != sequence.producer_epoch {
+            return;
+        } else if place == self.batches.len() {
+            self.next_sequence = sequence.after(span).first;
+        }
+        let max_timestamp = entry.batch.max_timestamp();
+        self.batches.insert(place, Written { first_sequence: sequence.first, span, offset, max_timestamp });
+        if self.batches.len() > REMEMBERED_BATCHES {
+            self.batches.pop_front();
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -61,15 +104,12 @@ impl Producers {
         let Some(Sequence { producer: id, producer_epoch, first }) = batch.sequence() else {
             return Ok(Admission::Append);
         };
+        self.check_epoch(id, producer_epoch)?;
         let expected = match self.known.get(&id) {
             None if id < self.forgotten_below.max(inherited_below) => first,
             // Taking a later batch first would put the producer's records out of order.
             None => 0,
             Some(known) if producer_epoch > known.epoch => 0,
-            Some(known) if producer_epoch < known.epoch => {
-                let reason = format!("producer {id} is in epoch {}, not {producer_epoch}", known.epoch);
-                return Err(Refusal::new(ErrorCode::InvalidProducerEpoch, reason));
-            }
             Some(known) => {
                 match known.batches.iter().find(|old| (old.first_sequence, old.span) == (first, batch.span())) {
                     Some(&Written { offset, max_timestamp, .. }) => {
@@ -86,37 +126,47 @@ impl Producers {
         Ok(Admission::Append)
     }
 
-    /// Notes a batch in the log. A repair tells batches that lie before ones already told.
+    /// Refuses a producer that a later epoch has fenced here.
+    pub fn check_epoch(&self, id: ProducerId, epoch: i16) -> Result<(), Refusal> {
+        match self.known.get(&id).filter(|known| epoch < known.epoch) {
+            Some(known) => {
+                let reason = format!("producer {id} is in epoch {}, not {epoch}", known.epoch);
+                Err(Refusal::new(ErrorCode::InvalidProducerEpoch, reason))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The producer's last transaction that has its marker here.
+    pub fn last_ended(&self, id: ProducerId) -> Option<TransactionSerial> {
+        Some(self.known.get(&id)?.ended?.0)
+    }
+
+    /// If this transaction has ended here, an offset that its marker is not above.
+    pub fn ended_at(&self, id: ProducerId, serial: TransactionSerial) -> Option<Offset> {
+        self.known.get(&id)?.ended.filter(|(last, _)| !serial.is_after(*last)).map(|(_, offset)| offset)
+    }
+
+    pub fn last_offset(&self, id: ProducerId) -> Option<Offset> {
+        Some(self.known.get(&id)?.batches.back()?.offset)
+    }
+
+    /// Notes a batch in the log.
     pub fn record(&mut self, entry: &Entry, now_ms: i64) {
         let Some(sequence) = entry.batch.sequence() else { return };
-        let fresh = || Producer {
+        let producer = self.known.entry(sequence.producer).or_insert_with(|| Producer {
             epoch: sequence.producer_epoch,
             next_sequence: 0,
             batches: VecDeque::new(),
             last_write_ms: now_ms,
-        };
-        let producer = self.known.entry(sequence.producer).or_insert_with(fresh);
-        let place = producer.batches.partition_point(|old| old.offset <= entry.offset);
-        let is_latest = place == producer.batches.len();
-        let told_before = producer.batches.iter().any(|old| old.offset == entry.offset);
-        if told_before || (producer.epoch != sequence.producer_epoch && !is_latest) {
-            return;
-        } else if producer.epoch != sequence.producer_epoch {
-            *producer = fresh();
-        }
-        let written = Written {
-            first_sequence: sequence.first,
-            span: entry.batch.span(),
-            offset: entry.offset,
-            max_timestamp: entry.batch.max_timestamp(),
-        };
-        producer.batches.insert(place.min(producer.batches.len()), written);
-        if producer.batches.len() > REMEMBERED_BATCHES {
-            producer.batches.pop_front();
-        }
-        if is_latest {
-            producer.next_sequence = sequence.after(written.span).first;
+            ended: None,
+        });
+        if producer.precedes(entry.offset) {
             producer.last_write_ms = now_ms;
+        }
+        match entry.batch.marker() {
+            Some(marker) => producer.record_marker(entry.offset, marker),
+            None => producer.record_batch(entry, sequence),
         }
         if self.known.len() > MAX_PRODUCERS {
             self.keep_latest(MAX_PRODUCERS / 10 * 9 + 1);
@@ -166,6 +216,11 @@ impl Producers {
             while let Some(removed) = producer.batches.back().filter(|written| written.offset >= end) {
                 producer.next_sequence = removed.first_sequence;
                 producer.batches.pop_back();
+            }
+            // A transaction begins only once the one before has its markers committed. An epoch that a marker
+            // brought stays, since the coordinator has decided it.
+            if let Some((serial, marker)) = producer.ended.as_mut().filter(|(_, marker)| *marker >= end) {
+                (*serial, *marker) = (serial.previous(), Offset(-1));
             }
         }
     }

@@ -9,7 +9,7 @@ use crate::batch::Entry;
 use crate::codec::response_header;
 use crate::gather::Gather;
 use crate::records::put_unsigned_varint;
-use crate::{Epoch, NodeId, Offset, TopicId};
+use crate::{Epoch, NodeId, Offset, ProducerId, TopicId};
 
 const CURRENT_LEADER_TAG: u8 = 1;
 const NODE_ENDPOINTS_TAG: u8 = 0;
@@ -37,8 +37,9 @@ pub struct FetchedPartition {
     pub error_code: i16,
     pub high_watermark: Offset,
     pub log_start: Offset,
-    /// Whether the list of aborted transactions is empty, and not null.
-    pub lists_aborted: bool,
+    pub last_stable: Offset,
+    /// Each with its first offset, for a client that reads only what is committed.
+    pub aborted: Option<Vec<(ProducerId, Offset)>>,
     /// The replica that the client should read from instead.
     pub preferred_replica: Option<NodeId>,
     pub current_leader: Option<(NodeId, Epoch)>,
@@ -102,15 +103,19 @@ impl Writer {
         self.out().put_i32(partition.index);
         self.out().put_i16(partition.error_code);
         self.out().put_i64(partition.high_watermark.0);
-        // With no transactions, everything committed is stable and nothing is aborted.
-        self.out().put_i64(partition.high_watermark.0);
+        self.out().put_i64(partition.last_stable.0);
         if self.version >= 5 {
             self.out().put_i64(partition.log_start.0);
         }
-        match (partition.lists_aborted, self.flexible()) {
-            (true, _) => self.length(0),
-            (false, true) => self.out().put_u8(0),
-            (false, false) => self.out().put_i32(-1),
+        match (&partition.aborted, self.flexible()) {
+            (Some(aborted), _) => self.length(aborted.len()),
+            (None, true) => self.out().put_u8(0),
+            (None, false) => self.out().put_i32(-1),
+        }
+        for (producer, first) in partition.aborted.iter().flatten() {
+            self.out().put_i64(producer.0);
+            self.out().put_i64(first.0);
+            self.tagged(0, None);
         }
         if self.version >= 11 {
             self.out().put_i32(partition.preferred_replica.map_or(-1, |node| node.0));

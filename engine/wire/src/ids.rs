@@ -41,6 +41,10 @@ identifier! {
 identifier!(NodeId(i32));
 identifier!(ProducerId(i64));
 identifier! {
+    /// Counts the transactions of one transactional id, from 1. It wraps.
+    TransactionSerial(i32)
+}
+identifier! {
     /// Tells a topic from an earlier one of the same name.
     TopicId(Uuid)
 }
@@ -48,6 +52,33 @@ identifier! {
 impl Epoch {
     /// Below every real epoch.
     pub const NONE: Self = Self(-1);
+}
+
+impl TransactionSerial {
+    pub fn next(self) -> Self {
+        Self(self.0.wrapping_add(1))
+    }
+
+    pub fn previous(self) -> Self {
+        Self(self.0.wrapping_sub(1))
+    }
+
+    pub fn is_after(self, other: Self) -> bool {
+        self.0.wrapping_sub(other.0) > 0
+    }
+}
+
+/// One run of a producer. A later epoch fences it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Producer {
+    pub id: ProducerId,
+    pub epoch: i16,
+}
+
+impl Producer {
+    pub fn new(id: i64, epoch: i16) -> Self {
+        Self { id: ProducerId(id), epoch }
+    }
 }
 
 impl Add<i64> for Offset {

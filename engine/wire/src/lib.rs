@@ -12,7 +12,9 @@ pub mod records;
 pub mod restore;
 pub mod sasl;
 
-pub use ids::{BrokerEpoch, Epoch, LogEnd, NodeId, Offset, PartitionId, ProducerId, TopicId};
+pub use ids::{
+    BrokerEpoch, Epoch, LogEnd, NodeId, Offset, PartitionId, Producer, ProducerId, TopicId, TransactionSerial,
+};
 pub use kafka_protocol::ResponseError as ErrorCode;
 
 /// A Kafka error code with its cause in words.

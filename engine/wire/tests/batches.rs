@@ -4,7 +4,9 @@ use std::io::Write;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::FetchResponse;
-use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint, PartitionData};
+use kafka_protocol::messages::fetch_response::{
+    AbortedTransaction, FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint, PartitionData,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -131,7 +133,8 @@ fn encode_both_ways(version: i16, sizes: &[usize], hinted: bool) -> (Vec<u8>, Ve
     let current_leader = hinted.then_some((NodeId(2), Epoch(4)));
     let partitions = vec![FetchedPartition {
         preferred_replica: None,
-        lists_aborted: true,
+        aborted: Some(vec![(ProducerId(3), Offset(2)), (ProducerId(1), Offset(5))]),
+        last_stable: Offset(7),
         index: 1,
         error_code: 6,
         high_watermark: Offset(8),
@@ -143,11 +146,14 @@ fn encode_both_ways(version: i16, sizes: &[usize], hinted: bool) -> (Vec<u8>, Ve
     let ours = Fetched { throttle_time_ms: 0, error_code: 0, session_id: 0, topics, endpoints: endpoints.clone() };
 
     let leader = hinted.then(|| LeaderIdAndEpoch::default().with_leader_id(2.into()).with_leader_epoch(4));
+    let aborted = [(3, 2), (1, 5)]
+        .map(|(id, first)| AbortedTransaction::default().with_producer_id(id.into()).with_first_offset(first));
     let partition = PartitionData::default()
         .with_partition_index(1)
         .with_error_code(6)
         .with_high_watermark(8)
-        .with_last_stable_offset(8)
+        .with_last_stable_offset(7)
+        .with_aborted_transactions(Some(aborted.into()))
         .with_log_start_offset(0)
         .with_current_leader(leader.unwrap_or_default())
         .with_records(Some(records.freeze()));

@@ -7,6 +7,7 @@ mod records;
 mod routing;
 mod settings;
 mod topics;
+mod transactions;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -179,6 +180,10 @@ static SERVED: &[Served] = &[
     served::<messages::DeleteRecordsRequest>(),
     served::<messages::InitProducerIdRequest>(),
     served::<messages::OffsetForLeaderEpochRequest>(),
+    served::<messages::AddPartitionsToTxnRequest>(),
+    served::<messages::AddOffsetsToTxnRequest>(),
+    served::<messages::EndTxnRequest>(),
+    served::<messages::TxnOffsetCommitRequest>(),
     served::<messages::DescribeAclsRequest>(),
     served::<messages::CreateAclsRequest>(),
     served::<messages::DeleteAclsRequest>(),
@@ -201,6 +206,8 @@ static SERVED: &[Served] = &[
     served::<messages::DescribeClusterRequest>(),
     served::<messages::DescribeProducersRequest>(),
     served::<messages::UnregisterBrokerRequest>(),
+    served::<messages::DescribeTransactionsRequest>(),
+    served::<messages::ListTransactionsRequest>(),
     served::<messages::ConsumerGroupHeartbeatRequest>(),
     served::<messages::ConsumerGroupDescribeRequest>(),
     served::<messages::ListConfigResourcesRequest>(),

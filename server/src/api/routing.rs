@@ -14,6 +14,7 @@ use ringwake_wire::{Epoch, ErrorCode, NodeId, PartitionId, Refusal};
 use uuid::Uuid;
 
 use super::Context;
+use crate::internal::Internal;
 use crate::shard::{Reply, Shard};
 
 #[derive(Clone, Copy)]
@@ -97,6 +98,23 @@ where
         };
         spawn(in_order).detach();
     })
+}
+
+/// Runs `work` on the shard that coordinates a group or a transactional id, with its partition of the internal topic.
+pub async fn at_coordinator<R: Send + 'static>(
+    context: &Context,
+    internal: Internal,
+    key: &str,
+    work: impl AsyncFnOnce(Rc<Shard>, PartitionId) -> Result<R, Refusal> + Send + 'static,
+) -> Result<R, Refusal> {
+    let image = context.shard.image();
+    let id = internal.partition_for(&image, key).ok_or(ErrorCode::NotCoordinator)?;
+    let owner = image.partition(id).and_then(|(_, state)| image.shard_of(state, context.shard.config.node));
+    let answer = context.shard.mesh.call(owner.ok_or(ErrorCode::NotCoordinator)?, move |shard, reply| {
+        let shard = shard.clone();
+        spawn(async move { reply.send(work(shard, id).await) }).detach();
+    });
+    answer.await.unwrap_or(Err(ErrorCode::NotCoordinator.into()))
 }
 
 /// What `work` gives on each shard.

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use ringwake_controller::settings::{Kind, list_items};
 
+use super::internal::InternalTopic;
 use super::properties::{ConfigError, Properties, invalid};
-use super::{INT, Memory, SEGMENT_BYTES};
+use super::{INT, Memory};
 use crate::groups::Assignor;
 
 /// A setting that a group may have a value of its own for, within bounds.
@@ -19,9 +20,7 @@ pub struct Adjustable {
 #[derive(Clone, Debug)]
 pub struct GroupConfig {
     pub memory_bytes: usize,
-    pub topic_partitions: usize,
-    pub topic_replication_factor: Option<usize>,
-    pub topic_segment_bytes: String,
+    pub topic: InternalTopic,
     pub commit_timeout: Duration,
     pub max_metadata_bytes: usize,
     pub offsets_retention_ms: i64,
@@ -66,11 +65,11 @@ impl GroupConfig {
             ("group.consumer.heartbeat.interval.ms", 5000),
             ("group.consumer.max.heartbeat.interval.ms", 15_000),
         ];
+        let topic_keys =
+            ["offsets.topic.num.partitions", "offsets.topic.replication.factor", "offsets.topic.segment.bytes"];
         let config = Self {
             memory_bytes: memory.take_group_bytes(given)?,
-            topic_partitions: given.number_or("offsets.topic.num.partitions", 1..=10_000, 50)?,
-            topic_replication_factor: given.number("offsets.topic.replication.factor", 1..=i16::MAX as usize)?,
-            topic_segment_bytes: given.checked_or("offsets.topic.segment.bytes", SEGMENT_BYTES, "104857600")?,
+            topic: InternalTopic::take(given, topic_keys, "producer")?,
             commit_timeout: given.millis("offsets.commit.timeout.ms", 5000)?,
             max_metadata_bytes: given.number_or("offset.metadata.max.bytes", 0..=i16::MAX as usize, 4096)?,
             offsets_retention_ms: i64::from(given.number_or("offsets.retention.minutes", 1..=i32::MAX, 10_080)?)

@@ -17,7 +17,7 @@ const USUAL_BUFFERS_PER_SHARD: usize = 192 * MIB;
 
 const CONNECTION_BYTES: usize = 6 << 10;
 const REPLICA_BYTES: usize = 4 << 10;
-const PRODUCER_BYTES: usize = 320;
+const PRODUCER_BYTES: usize = 360;
 
 #[derive(Clone, Debug)]
 pub struct Memory {
@@ -95,7 +95,12 @@ impl Memory {
     }
 
     pub fn max_producers_per_shard(&self) -> usize {
-        self.shard_share_bytes() / PRODUCER_BYTES
+        (self.shard_share_bytes() - self.transaction_bytes_per_shard()) / PRODUCER_BYTES
+    }
+
+    /// A part of the producers' share.
+    pub fn transaction_bytes_per_shard(&self) -> usize {
+        self.shard_share_bytes() / 4
     }
 
     pub(super) fn max_connections(&self) -> usize {

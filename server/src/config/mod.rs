@@ -1,11 +1,13 @@
 //! A node's settings, under Kafka's names. `docs/configuration.md` lists them.
 
 mod groups;
+mod internal;
 mod memory;
 mod network;
 mod properties;
 mod security;
 mod tls;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -24,6 +26,7 @@ use properties::invalid;
 pub use properties::{ConfigError, Known, Properties, is_kafka_key, is_secret};
 pub use security::{Entrance, Protocol, Security};
 pub use tls::tls_spec;
+pub use transactions::TransactionConfig;
 
 const MIB: usize = 1 << 20;
 const INT: usize = i32::MAX as usize;
@@ -65,6 +68,7 @@ pub struct Config {
     pub compacts: bool,
     pub follower_reads: bool,
     pub groups: GroupConfig,
+    pub transactions: TransactionConfig,
     pub scrub_interval: Duration,
 
     pub auto_create_topics: bool,
@@ -119,6 +123,7 @@ impl Config {
             compacts: given.flag("log.cleaner.enable", true)?,
             follower_reads: given.checked("replica.selector.class", Kind::Word(&[RACK_AWARE]))?.is_some(),
             groups: GroupConfig::take(given, &memory)?,
+            transactions: TransactionConfig::take(given)?,
             scrub_interval: given.millis("log.scrub.interval.ms", 24 * 3600 * 1000)?,
             auto_create_topics: given.flag("auto.create.topics.enable", true)?,
             delete_topics: given.flag("delete.topic.enable", true)?,

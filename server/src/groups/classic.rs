@@ -452,7 +452,11 @@ impl Classic {
             return Ok(());
         }
         self.member_in(who, generation)?.heard(turn);
-        if self.phase == Phase::Syncing { Err(ErrorCode::RebalanceInProgress) } else { Ok(()) }
+        if self.phase == Phase::Syncing && turn.transaction.is_none() {
+            Err(ErrorCode::RebalanceInProgress)
+        } else {
+            Ok(())
+        }
     }
 
     pub fn tick(&mut self, turn: &mut Turn<'_>) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kafka_protocol::messages::{JoinGroupResponse, SyncGroupRequest, SyncGroupResponse};
-use ringwake_wire::{ErrorCode, PartitionId, Refusal};
+use ringwake_wire::{ErrorCode, PartitionId, ProducerId, Refusal};
 
 use super::classic::Classic;
 use super::consumer::{self, Consumer, JOINING, Standing};
@@ -209,6 +209,10 @@ impl Group {
     ) -> Result<(), ErrorCode> {
         match &mut self.members {
             Members::Unknown if epoch < 0 => Ok(()),
+            // A producer need not say whose offsets it commits.
+            _ if turn.transaction.is_some() && epoch < 0 && who.member_id.is_empty() && who.instance_id.is_none() => {
+                Ok(())
+            }
             Members::Unknown if knows_epochs => Err(ErrorCode::GroupIdNotFound),
             Members::Unknown => Err(ErrorCode::IllegalGeneration),
             Members::Classic(group) => group.check_commit(turn, who, epoch),
@@ -257,7 +261,7 @@ impl Group {
         } else if !self.is_empty() {
             return Err(Refusal::new(ErrorCode::NonEmptyGroup, "the group has members"));
         }
-        self.offsets.delete_where(turn, |_, _| true);
+        self.offsets.delete_all(turn);
         self.replace_members(turn, Members::Unknown);
         Ok(())
     }
@@ -298,7 +302,7 @@ impl Group {
 /// A group as far as its records have been read. Compaction may have left them in any order.
 #[derive(Default)]
 pub struct Replay {
-    offsets: Offsets,
+    pub offsets: Offsets,
     classic: Option<Classic>,
     consumer: Option<Consumer>,
     members: BTreeMap<String, consumer::Member>,
@@ -306,12 +310,14 @@ pub struct Replay {
 
 impl Replay {
     /// `None` if the value cannot be understood.
-    pub fn apply(&mut self, key: Key<'_>, value: Option<&[u8]>) -> Option<()> {
+    pub fn apply(&mut self, key: Key<'_>, value: Option<&[u8]>, writer: Option<ProducerId>) -> Option<()> {
         fn read<T>(value: Option<&[u8]>, decode: impl Fn(&[u8]) -> Option<T>) -> Option<Option<T>> {
             value.map_or(Some(None), |bytes| decode(bytes).map(Some))
         }
         match key {
-            Key::Offset(topic, index) => drop(self.offsets.set(topic, index, read(value, records::decode_offset)?)),
+            Key::Offset(topic, index) => {
+                _ = self.offsets.apply(topic, index, read(value, records::decode_offset)?, writer)
+            }
             Key::Classic => self.classic = read(value, records::decode)?,
             Key::Consumer => self.consumer = read(value, records::decode)?,
             Key::Member(id) => drop(match read(value, records::decode)? {

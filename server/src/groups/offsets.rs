@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use ringwake_controller::Image;
-use ringwake_wire::{Epoch, ErrorCode, Offset, TopicId};
+use ringwake_wire::batch::{Marker, Outcome};
+use ringwake_wire::{Epoch, ErrorCode, Offset, ProducerId, TopicId};
 
 use super::Turn;
 use super::records::{self, Change, Key};
@@ -33,6 +34,8 @@ impl Committed {
 #[derive(Default)]
 pub struct Offsets {
     by_topic: BTreeMap<String, BTreeMap<i32, Committed>>,
+    /// Those of open transactions, oldest first. As in a compacted log, the last one written that counts wins.
+    pending: BTreeMap<(String, i32), Vec<(ProducerId, Committed)>>,
     weight: usize,
     count: usize,
 }
@@ -47,7 +50,12 @@ impl Offsets {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.by_topic.is_empty()
+        self.count == 0
+    }
+
+    /// Whether an open transaction may yet change the offset.
+    pub fn is_pending(&self, topic: &str, index: i32) -> bool {
+        !self.pending.is_empty() && self.pending.contains_key(&(topic.into(), index))
     }
 
     pub fn get(&self, image: &Image, topic: &str, index: i32) -> Option<&Committed> {
@@ -63,8 +71,58 @@ impl Offsets {
         topics.filter(|(_, indexes)| !indexes.is_empty()).collect()
     }
 
-    /// Changes memory alone, and gives what was there.
-    pub(super) fn set(&mut self, topic: &str, index: i32, committed: Option<Committed>) -> Option<Committed> {
+    /// Changes memory alone, as a record in the log does. Returns whether anything was there.
+    pub(super) fn apply(
+        &mut self,
+        topic: &str,
+        index: i32,
+        committed: Option<Committed>,
+        writer: Option<ProducerId>,
+    ) -> bool {
+        let was_pending = self.is_pending(topic, index);
+        if was_pending {
+            self.take_pending(topic, index, |producer| writer.is_none_or(|writer| writer == producer));
+        }
+        match (committed, writer) {
+            (Some(committed), Some(writer)) => {
+                (self.count, self.weight) = (self.count + 1, self.weight + committed.weight(topic));
+                self.pending.entry((topic.into(), index)).or_default().push((writer, committed));
+                was_pending
+            }
+            (committed, _) => self.set(topic, index, committed).is_some() || was_pending,
+        }
+    }
+
+    pub(super) fn end_transaction(&mut self, Marker { producer, outcome, .. }: Marker) {
+        let own = self.pending.iter().filter(|(_, pending)| pending.iter().any(|(writer, _)| *writer == producer.id));
+        for (topic, index) in own.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+            let (commits, mut is_older) = (outcome == Outcome::Commit, true);
+            let last = self.take_pending(&topic, index, |writer| {
+                is_older &= writer != producer.id;
+                writer == producer.id || (commits && is_older)
+            });
+            if commits {
+                self.set(&topic, index, last);
+            }
+        }
+    }
+
+    /// Removes the chosen producers' offsets, and gives the last.
+    fn take_pending(
+        &mut self,
+        topic: &str,
+        index: i32,
+        mut chosen: impl FnMut(ProducerId) -> bool,
+    ) -> Option<Committed> {
+        let (key, mut pending) = self.pending.remove_entry(&(topic.into(), index))?;
+        let taken = pending.extract_if(.., |(writer, _)| chosen(*writer)).map(|(_, committed)| committed);
+        let last =
+            taken.inspect(|old| (self.count, self.weight) = (self.count - 1, self.weight - old.weight(topic))).last();
+        self.pending.extend((!pending.is_empty()).then_some((key, pending)));
+        last
+    }
+
+    fn set(&mut self, topic: &str, index: i32, committed: Option<Committed>) -> Option<Committed> {
         if !self.by_topic.contains_key(topic) {
             self.by_topic.insert(topic.into(), BTreeMap::new());
         }
@@ -103,17 +161,23 @@ impl Offsets {
             Key::Offset(topic, index),
             Some(records::encode_offset(&committed)),
         ));
-        self.set(topic, index, Some(committed));
+        self.apply(topic, index, Some(committed), turn.transaction.map(|producer| producer.id));
         Ok(())
     }
 
     pub fn delete(&mut self, turn: &mut Turn<'_>, topic: &str, index: i32) {
-        if self.set(topic, index, None).is_some() {
+        if self.apply(topic, index, None, None) {
             turn.changes.push(Change::new(turn.group_id, Key::Offset(topic, index), None));
         }
     }
 
-    /// Deletes the chosen offsets, and those of topics that are gone.
+    pub(super) fn delete_all(&mut self, turn: &mut Turn<'_>) {
+        let pending: Vec<_> = self.pending.keys().cloned().collect();
+        pending.iter().for_each(|(topic, index)| self.delete(turn, topic, *index));
+        self.delete_where(turn, |_, _| true);
+    }
+
+    /// Deletes the chosen offsets, and those of topics that are gone, unless a transaction is moving them.
     pub(super) fn delete_where(&mut self, turn: &mut Turn<'_>, chosen: impl Fn(&str, &Committed) -> bool) {
         let mut doomed = vec![];
         for (topic, offsets) in &self.by_topic {
@@ -122,6 +186,7 @@ impl Offsets {
                 .filter(|(_, committed)| !committed.is_current(turn.image, topic) || chosen(topic, committed));
             doomed.extend(going.map(|(index, _)| (topic.clone(), *index)));
         }
+        doomed.retain(|(topic, index)| !self.is_pending(topic, *index));
         doomed.iter().for_each(|(topic, index)| self.delete(turn, topic, *index));
     }
 }

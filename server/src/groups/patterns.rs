@@ -55,9 +55,7 @@ pub fn compile(pattern: &str) -> Result<Regex, Refusal> {
         (without_quoting(pattern), |pattern: &str| RegexBuilder::new(pattern).size_limit(MAX_COMPILED_BYTES).build());
     // By itself first, so that it cannot close the group around it.
     let whole = build(&pattern).and_then(|_| build(&format!("^(?:{pattern})$")));
-    whole.map_err(|error| {
-        Refusal::new(ErrorCode::InvalidRegularExpression, format!("the subscription's pattern is invalid: {error}"))
-    })
+    whole.map_err(|error| Refusal::new(ErrorCode::InvalidRegularExpression, format!("the pattern is invalid: {error}")))
 }
 
 impl Patterns {

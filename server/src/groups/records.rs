@@ -4,18 +4,16 @@
 use bytes::{Buf, BufMut, BytesMut};
 use ringwake_wire::records::{put_unsigned_varint, take_unsigned_varint};
 use ringwake_wire::{Epoch, Offset, TopicId};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use super::Committed;
+pub use crate::internal::{decode, encode};
 
 const OFFSET_KEY: i16 = 1;
 const CLASSIC_KEY: i16 = 1000;
 const CONSUMER_KEY: i16 = 1001;
 const MEMBER_KEY: i16 = 1002;
 const OFFSET_VERSION: i16 = 4;
-const OWN_VERSION: i16 = 0;
 const TOPIC_ID_TAG: u64 = 0;
 const EXPIRY_TAG: u64 = 1000;
 
@@ -72,15 +70,6 @@ pub fn decode_key(mut bytes: &[u8]) -> Option<(&str, Key<'_>)> {
         _ => return None,
     };
     Some((group_id, key))
-}
-
-pub fn encode(value: &impl Serialize) -> Option<BytesMut> {
-    let encoded = postcard::to_extend(value, OWN_VERSION.to_be_bytes().to_vec()).expect("groups serialise");
-    Some(encoded[..].into())
-}
-
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    postcard::from_bytes(bytes.strip_prefix(&OWN_VERSION.to_be_bytes())?).ok()
 }
 
 pub fn encode_offset(committed: &Committed) -> BytesMut {

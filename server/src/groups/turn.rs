@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use futures_channel::oneshot;
 use ringwake_controller::Image;
 use ringwake_controller::settings::Resource;
-use ringwake_wire::{ErrorCode, Refusal};
+use ringwake_wire::{ErrorCode, Producer, Refusal};
 use serde::{Deserialize, Serialize};
 
 use super::records::Change;
@@ -27,6 +27,8 @@ pub struct Turn<'a> {
     pub(super) changes: Vec<Change>,
     /// Members may have come, gone or grown with no record of it, as in a classic rebalance.
     pub(super) members_changed: bool,
+    /// Whose transaction the changes belong to.
+    pub(super) transaction: Option<Producer>,
 }
 
 impl Turn<'_> {

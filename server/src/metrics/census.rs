@@ -11,7 +11,8 @@ use ringwake_runtime::{Timings, spawn};
 use ringwake_wire::{NodeId, Offset, PartitionId};
 
 use super::Tallies;
-use crate::groups::{self, Group};
+use crate::groups::Group;
+use crate::internal::Internal;
 use crate::replication::all_watermarks;
 use crate::shard::{Reply, Shard};
 
@@ -38,7 +39,7 @@ pub struct Census {
 /// One for each shard.
 pub async fn take(shards: &Rc<Mesh<Shard>>, count: usize) -> Vec<Census> {
     let learn = |shard: &Rc<Shard>, reply: Reply<Watermarks>| {
-        let (shard, has_groups) = (shard.clone(), shard.image().topic_named(groups::TOPIC).is_some());
+        let (shard, has_groups) = (shard.clone(), shard.image().topic_named(Internal::Groups.name()).is_some());
         spawn(async move { reply.send(if has_groups { all_watermarks(&shard).await.into() } else { Arc::default() }) })
             .detach();
     };

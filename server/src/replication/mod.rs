@@ -2,6 +2,7 @@
 //! logs ends. The leader then streams batches as they arrive, and the follower reports what it has flushed. Neither
 //! waits for the other; a follower whose disk is behind stops reading, and TCP holds the leader back.
 
+mod calls;
 mod feed;
 mod link;
 mod protocol;
@@ -20,6 +21,7 @@ use ringwake_runtime::sync::Budget;
 use ringwake_runtime::{now, sleep_until, timeout};
 use ringwake_wire::frame::{Frame, FrameReader};
 
+pub use calls::Line;
 pub use feed::{Feed, Subscription};
 pub use link::{Link, LinkKey};
 pub use repair::repair;
@@ -44,6 +46,7 @@ pub async fn serve_peer(shard: Rc<Shard>, socket: Socket) {
             repair::serve(&shard, &socket, partition, offsets).await
         }
         Ok(Hello { purpose: Purpose::Watermarks, .. }) => watermarks::serve(&shard, &socket).await,
+        Ok(Hello { purpose: Purpose::Questions, .. }) => calls::serve(&shard, &socket, frames).await,
         Err(error) => Err(error),
     };
     if let Err(error) = outcome {

@@ -30,6 +30,8 @@ pub enum Purpose {
     Repair(PartitionId, Range<Offset>),
     /// Asks for the high watermark of each partition that the shard leads.
     Watermarks,
+    /// Carries the questions of transactions.
+    Questions,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -28,16 +28,14 @@ enum Search {
     Mended,
 }
 
-/// Starts to repair the partition's damaged ranges, if it has any, and goes on until it has none.
+/// Starts to repair the partition's damaged ranges and to read what they hid, and goes on until it is whole.
 pub fn repair(shard: &Rc<Shard>, partition: Rc<Partition>) {
-    if partition.log.damaged().is_empty() || partition.repairing.replace(true) {
+    if partition.is_whole() || partition.repairing.replace(true) {
         return;
     }
     let shard = shard.clone();
     let repair = async move {
-        while !partition.log.damaged().is_empty()
-            && shard.partition(partition.id).is_some_and(|held| Rc::ptr_eq(&held, &partition))
-        {
+        while !partition.is_whole() && shard.partition(partition.id).is_some_and(|held| Rc::ptr_eq(&held, &partition)) {
             let (mut mended_any, mut beyond_repair) = (false, vec![]);
             // Damage below the start is let go of instead.
             partition.log.raise_start(partition.log.start());
@@ -56,7 +54,11 @@ pub fn repair(shard: &Rc<Shard>, partition: Rc<Partition>) {
                 tracing::error!("{partition}: {}, and no other replica has them", ReadError::Damaged(range.clone()));
             }
             partition.beyond_repair.replace(beyond_repair);
-            if !mended_any {
+            if !partition.log.knows_transactions() {
+                partition.log.replay_transactions(|range| partition.is_beyond_repair(range)).await;
+                partition.wake_waiters();
+            }
+            if !mended_any && !partition.is_whole() {
                 sleep(RETRY_PAUSE).await;
             }
         }

@@ -1,5 +1,6 @@
 //! A produce request's part on an owner shard: appending, and answering once the batch is flushed or committed.
 
+use crate::transactions::Claim;
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -8,7 +9,7 @@ use std::time::{Duration, Instant};
 use ringwake_replica::Admission;
 use ringwake_runtime::now;
 use ringwake_wire::batch::{Batch, Entry};
-use ringwake_wire::{ErrorCode, Offset, PartitionId, Refusal};
+use ringwake_wire::{ErrorCode, Offset, PartitionId, Refusal, TransactionSerial};
 
 use super::{Leading, Partition, Phase, Reply, Shard};
 
@@ -54,6 +55,9 @@ impl Ticket {
 
 pub(super) struct Append {
     batch: Batch,
+    /// For a batch of a transaction, with what its coordinator has said.
+    pub claim: Option<Claim>,
+    pub verdict: Option<Result<TransactionSerial, Refusal>>,
     acks: Acks,
     since: Instant,
     deadline: Instant,
@@ -97,14 +101,19 @@ pub(super) fn out_of_space() -> Refusal {
 }
 
 impl Shard {
-    pub fn append(&self, batches: Vec<(PartitionId, Batch)>, acks: Acks, timeout: Duration, reply: Reply<Appended>) {
+    pub fn append(
+        &self,
+        batches: Vec<(PartitionId, (Batch, Option<Claim>))>,
+        acks: Acks,
+        timeout: Duration,
+        reply: Reply<Appended>,
+    ) {
         let unset = vec![Err(ErrorCode::NotLeaderOrFollower.into()); batches.len()];
         let (outcomes, since) = (Rc::new(Outcomes(unset.into(), Some(reply))), now());
-        for (place, (id, batch)) in batches.into_iter().enumerate() {
-            self.append_one(
-                id,
-                Append { batch, acks, since, deadline: since + timeout, ticket: Ticket(outcomes.clone(), place) },
-            );
+        for (place, (id, (batch, claim))) in batches.into_iter().enumerate() {
+            // A transaction must not commit without a batch that it was told is stored.
+            let (acks, ticket) = (if claim.is_some() { Acks::All } else { acks }, Ticket(outcomes.clone(), place));
+            self.append_one(id, Append { batch, claim, verdict: None, acks, since, deadline: since + timeout, ticket });
         }
     }
 
@@ -113,7 +122,7 @@ impl Shard {
         parked.into_iter().flatten().for_each(|append| self.append_one(id, append));
     }
 
-    fn append_one(&self, id: PartitionId, append: Append) {
+    pub(super) fn append_one(&self, id: PartitionId, append: Append) {
         let partition = self.partition(id);
         let must_wait = match &partition {
             None => self.opening.borrow().contains(&id) && !self.store.is_short_of_space(),
@@ -124,18 +133,30 @@ impl Shard {
         if must_wait {
             self.parked.borrow_mut().entry(id).or_default().push(append);
         } else if let Some(partition) = partition {
-            self.lead(&partition, |leading| self.admit(&partition, leading, append));
+            self.lead(&partition, |leading| {
+                let ready = self.unless_enlisting(&partition, leading, append);
+                ready.map(|append| self.admit(&partition, leading, append))
+            });
             self.stir(&partition);
         } else if self.opening.borrow().contains(&id) {
             append.ticket.set(Err(out_of_space()));
         }
     }
 
+    /// A transaction's first batch here waits until its coordinator has confirmed it.
+    fn unless_enlisting(&self, partition: &Partition, leading: &Leading, append: Append) -> Option<Append> {
+        let Some(claim) = append.claim.clone().filter(|_| append.verdict.is_none()) else { return Some(append) };
+        self.enlisting.hold(partition.id, &claim, append, |append| {
+            !partition.has_open(claim.producer)
+                && self.check(partition, leading, &append.batch, append.acks) == Ok(Admission::Append)
+        })
+    }
+
     fn admit(
         &self,
         partition: &Partition,
         leading: &mut Leading,
-        Append { batch, acks, since, mut deadline, ticket }: Append,
+        Append { batch, claim, verdict, acks, since, mut deadline, ticket }: Append,
     ) {
         let (log, span) = (&partition.log, i64::from(batch.span()));
         let mut receipt = Receipt { offset: log.end(), append_time: batch.append_time(), log_start: log.start() };
@@ -147,6 +168,13 @@ impl Shard {
                 true
             }
             Ok(Admission::Append) => {
+                if let Some(claim) = claim
+                    && let Err(refusal) = verdict
+                        .transpose()
+                        .and_then(|enlisted| self.enter_transaction(partition, leading, claim.producer, enlisted))
+                {
+                    return ticket.set(Err(refusal));
+                }
                 self.write(partition, leading, batch);
                 acks == Acks::All
             }
@@ -190,6 +218,13 @@ impl Shard {
             Err(out_of_space())
         } else if batch.sequence().is_some() && partition.awaits_history() {
             Err(Refusal::new(ErrorCode::KafkaStorageError, "duplicates cannot be told until the log is repaired"))
+        } else if batch.transactional_writer().is_none()
+            && batch.sequence().is_some_and(|sequence| partition.has_open(sequence.writer()))
+        {
+            Err(Refusal::new(
+                ErrorCode::InvalidTxnState,
+                "the producer has a transaction open, and the batch is not part of it",
+            ))
         } else {
             partition.log.history().producers.admit(batch, partition.inherited_producers_below)
         }

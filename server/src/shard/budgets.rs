@@ -30,6 +30,8 @@ pub struct Budgets {
     pub fetch_sessions: Rc<Budget>,
     /// Members and committed offsets.
     pub groups: Rc<Budget>,
+    /// Transactional ids, with the partitions of their transactions.
+    pub transactions: Rc<Budget>,
     /// Held while a password is hashed, and for as long again.
     pub hashing: Rc<Budget>,
     /// The patience that the last stalled client left, and when.
@@ -50,6 +52,7 @@ impl Budgets {
             uncommitted: budget(1),
             fetch_sessions: budget(1),
             groups: Budget::new(config.groups.memory_bytes / config.shards.len()),
+            transactions: Budget::new(config.memory.transaction_bytes_per_shard()),
             hashing: Budget::new(1),
             last_stall: Cell::new(None),
         }

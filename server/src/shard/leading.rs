@@ -7,16 +7,32 @@ use std::time::{Duration, Instant};
 use ringwake_replica::{Assignment, Leader, Reason};
 use ringwake_runtime::now;
 use ringwake_runtime::sync::Charge;
-use ringwake_wire::{ErrorCode, NodeId, Offset, Refusal};
+use ringwake_wire::{Epoch, ErrorCode, NodeId, Offset, Refusal};
 
 use super::append::Waiter;
 use super::{Partition, Shard};
-use crate::groups::Coordination;
+use crate::internal::{Internal, Tenure};
 use crate::replication::{Feed, Subscription};
+use crate::{groups, transactions};
 
 /// A handover waits this long at most for the followers to catch up, and holds appends back for [`HANDOVER_HOLD`].
 const HANDOVER_DRAIN: Duration = Duration::from_millis(100);
 const HANDOVER_HOLD: Duration = Duration::from_secs(1);
+
+pub enum Coordination {
+    Groups(groups::Coordination),
+    Transactions(transactions::Coordination),
+}
+
+impl Coordination {
+    pub(super) fn start(shard: &Rc<Shard>, partition: &Rc<Partition>, epoch: Epoch) -> Option<Self> {
+        let tenure = || Tenure::new(shard, partition, epoch);
+        Some(match Internal::named(&partition.topic_name)? {
+            Internal::Groups => Self::Groups(groups::Coordination::start(tenure())),
+            Internal::Transactions => Self::Transactions(transactions::Coordination::start(tenure())),
+        })
+    }
+}
 
 pub struct Leading {
     pub rules: Leader,
@@ -26,7 +42,7 @@ pub struct Leading {
     pub(super) awaiting_commit: VecDeque<Waiter>,
     pub(super) uncommitted: VecDeque<(Offset, Charge)>,
     pub(super) committed_at: Instant,
-    /// In the topic of the groups.
+    /// In an internal topic.
     pub coordination: Option<Coordination>,
     /// Since when the replica that should lead instead has been in sync.
     successor_ready_at: Option<Instant>,

@@ -7,9 +7,11 @@ mod changes;
 mod cleanup;
 mod leading;
 mod partition;
+mod producer_ids;
 mod read;
 mod restore;
 mod roles;
+mod transactions;
 mod upkeep;
 
 use std::cell::{Cell, RefCell};
@@ -31,16 +33,16 @@ use uuid::Uuid;
 
 pub use append::{Acks, Appended, Receipt};
 pub use budgets::Budgets;
-pub use leading::Leading;
+pub use leading::{Coordination, Leading};
 pub use partition::{Following, Partition, Role};
-pub use read::{Read, ReadOutcome, Reader, Watcher};
+pub use read::{Isolation, Read, ReadOutcome, Reader, Watcher};
 
 use crate::metrics::Tallies;
 use crate::policy::Policy;
 use crate::policy::broker_number;
 use crate::quotas::Spending;
 use crate::rate::Warnings;
-use crate::replication::{self, Feed, Link, LinkKey, Pacer};
+use crate::replication::{self, Feed, Line, Link, LinkKey, Pacer};
 use crate::{Config, ShardMetrics};
 
 const SPACE_PATIENCE: Duration = Duration::from_secs(1);
@@ -73,10 +75,11 @@ pub struct Shard {
     pub controller: ControllerClient,
     pub metrics: ShardMetrics,
     pub budgets: Budgets,
-    pub producer_ids: RefCell<Range<ProducerId>>,
+    producer_ids: RefCell<Range<ProducerId>>,
     /// The links on which this shard follows, and those on which it is followed.
     pub links: RefCell<BTreeMap<LinkKey, Rc<Link>>>,
     pub feeds: RefCell<Vec<Weak<Feed>>>,
+    pub lines: RefCell<BTreeMap<LinkKey, Rc<Line>>>,
     /// Only the first shard's is used, for the whole broker.
     pub pacer: RefCell<Pacer>,
     pub spending: RefCell<Spending>,
@@ -96,6 +99,7 @@ pub struct Shard {
     removing: RefCell<BTreeSet<PartitionId>>,
     /// Appends that wait for a partition to open or to change hands, in order.
     parked: RefCell<BTreeMap<PartitionId, Vec<append::Append>>>,
+    enlisting: transactions::Enlisting,
     /// Led partitions for which the passing of time matters, and those with a proposal to send.
     restless: RefCell<BTreeSet<PartitionId>>,
     proposing: RefCell<BTreeSet<PartitionId>>,
@@ -122,6 +126,7 @@ impl Shard {
             producer_ids: RefCell::default(),
             links: RefCell::default(),
             feeds: RefCell::default(),
+            lines: RefCell::default(),
             pacer: RefCell::default(),
             spending: RefCell::default(),
             tallies: RefCell::default(),
@@ -135,6 +140,7 @@ impl Shard {
             opening: RefCell::default(),
             removing: RefCell::default(),
             parked: RefCell::default(),
+            enlisting: Default::default(),
             restless: RefCell::default(),
             proposing: RefCell::default(),
             upkeep_needed: Event::default(),

@@ -80,6 +80,10 @@ impl Partition {
         leading.ok()
     }
 
+    pub fn is_whole(&self) -> bool {
+        self.log.damaged().is_empty() && self.log.knows_transactions()
+    }
+
     pub fn is_beyond_repair(&self, range: &Range<Offset>) -> bool {
         self.beyond_repair.borrow().contains(range)
     }

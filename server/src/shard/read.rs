@@ -9,9 +9,25 @@ use kafka_protocol::protocol::StrBytes;
 use ringwake_log::ReadError;
 use ringwake_runtime::now;
 use ringwake_wire::batch::Entry;
-use ringwake_wire::{Epoch, ErrorCode, NodeId, Offset, PartitionId, Refusal};
+use ringwake_wire::{Epoch, ErrorCode, NodeId, Offset, PartitionId, ProducerId, Refusal};
 
 use super::{Leading, Partition, Reply, Role, Shard};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Isolation {
+    Uncommitted,
+    Committed,
+}
+
+impl Isolation {
+    pub fn of_level(level: i8) -> Self {
+        if level == 1 { Self::Committed } else { Self::Uncommitted }
+    }
+
+    pub fn readable_end(self, high_watermark: Offset, last_stable: Offset) -> Offset {
+        if self == Self::Committed { last_stable } else { high_watermark }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Read {
@@ -26,11 +42,14 @@ pub type Reader = Option<StrBytes>;
 
 pub struct ReadOutcome {
     pub high_watermark: Offset,
+    pub last_stable: Offset,
     pub log_start: Offset,
     pub preferred_replica: Option<NodeId>,
     /// This is a follower, which does not yet know that the offset is committed.
     pub is_ahead: bool,
     pub entries: Vec<Entry>,
+    /// The transactions among them that were aborted, each with its first offset, if they were asked for.
+    pub aborted: Vec<(ProducerId, Offset)>,
 }
 
 /// A fetch that waits for any of its partitions on this shard.
@@ -107,12 +126,14 @@ impl Shard {
         reads: Vec<(PartitionId, Read)>,
         mut max_bytes: usize,
         reader: Reader,
+        isolation: Isolation,
     ) -> Vec<Result<ReadOutcome, Refusal>> {
         let reader = reader.filter(|_| self.config.follower_reads);
         let (mut outcomes, mut any) = (Vec::with_capacity(reads.len()), false);
         for (id, read) in reads {
-            let outcome =
-                self.read_one(id, Read { max_bytes: read.max_bytes.min(max_bytes), ..read }, any, &reader).await;
+            let outcome = self
+                .read_one(id, Read { max_bytes: read.max_bytes.min(max_bytes), ..read }, any, &reader, isolation)
+                .await;
             let bytes = outcome.iter().flat_map(|outcome| &outcome.entries).map(|entry| entry.batch.size()).sum();
             (max_bytes, any) = (max_bytes.saturating_sub(bytes), any || bytes > 0);
             outcomes.push(outcome);
@@ -126,20 +147,26 @@ impl Shard {
         read: Read,
         must_fit: bool,
         reader: &Reader,
+        isolation: Isolation,
     ) -> Result<ReadOutcome, Refusal> {
         let partition = self.replica_of(id, read.epoch, reader.is_some()).await?;
         let (log, leads) = (&partition.log, partition.leading().is_some());
-        let (high_watermark, log_start) = (log.high_watermark(), log.start());
+        let (high_watermark, last_stable, log_start) = (log.high_watermark(), log.last_stable(), log.start());
         // Only the leader may say that an offset is out of range, since the client then jumps.
         if read.offset < log_start || (leads && read.offset > log.end()) {
             return Err(partition.refuse_read(&ReadError::Expired).kind().into());
         }
         let nearer = |rack: &StrBytes| self.nearer_replica(&*partition.leading()?, rack, read.offset);
         let (preferred_replica, is_ahead) = (reader.as_ref().and_then(nearer), !leads && read.offset > high_watermark);
-        let mut entries = vec![];
+        let (mut entries, mut aborted) = (vec![], vec![]);
         if preferred_replica.is_none() && (read.max_bytes > 0 || !must_fit) {
-            let reading = log.read(read.offset..high_watermark, read.max_bytes);
-            entries = reading.await.map_err(|error| partition.refuse_read(&error))?;
+            let found = match isolation {
+                Isolation::Committed => log.read_stable(read.offset..last_stable, read.max_bytes).await,
+                Isolation::Uncommitted => {
+                    log.read(read.offset..high_watermark, read.max_bytes).await.map(|read| (read, vec![]))
+                }
+            };
+            (entries, aborted) = found.map_err(|error| partition.refuse_read(&error))?;
             // Of the batches that compaction has emptied, a client needs only the last, to move on.
             let last = entries.last().map(|entry| entry.offset);
             entries.retain(|entry| {
@@ -147,7 +174,8 @@ impl Shard {
                     && (entry.batch.record_count() > 0 || Some(entry.offset) == last)
             });
         }
-        Ok(ReadOutcome { high_watermark, log_start, preferred_replica, is_ahead, entries })
+        let aborted = aborted.into_iter().map(|ended| (ended.producer.id, ended.first)).collect();
+        Ok(ReadOutcome { high_watermark, last_stable, log_start, preferred_replica, is_ahead, entries, aborted })
     }
 
     /// Drops `watcher`'s reply when any high watermark has passed the one seen, or a role ends.

@@ -10,8 +10,7 @@ use ringwake_replica::{Assignment, Bounds, EpochStart, History, Leader, truncati
 use ringwake_runtime::{now, spawn};
 use ringwake_wire::{LogEnd, Offset, PartitionId};
 
-use super::{Following, Leading, Partition, Phase, Role, Shard};
-use crate::groups::Coordination;
+use super::{Coordination, Following, Leading, Partition, Phase, Role, Shard};
 use crate::replication::{self, Link, LinkKey};
 
 impl Shard {
@@ -210,6 +209,7 @@ impl Shard {
             partition.reshaping.set(false);
             shard.reconcile(partition.id);
             shard.changed.notify();
+            replication::repair(&shard, partition);
         };
         spawn(reshape).detach();
     }

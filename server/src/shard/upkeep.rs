@@ -20,7 +20,7 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
 const SCRUB_BYTES_PER_SECOND: f64 = (16 << 20) as f64;
 
 impl Shard {
-    pub(super) fn start_upkeep(self: &Rc<Self>) -> [Task; 6] {
+    pub(super) fn start_upkeep(self: &Rc<Self>) -> [Task; 8] {
         [
             spawn(self.clone().keep_time()),
             spawn(self.clone().send_proposals()),
@@ -28,6 +28,8 @@ impl Shard {
             spawn(self.clone().scrub()),
             spawn(self.clone().enforce_retention()),
             spawn(self.clone().keep_compacting()),
+            spawn(self.clone().enlist_appends()),
+            spawn(self.clone().abort_orphans()),
         ]
     }
 

@@ -13,7 +13,7 @@ use ringwake_bench::Acks;
 use ringwake_bench::checker::{Checker, Cleanup, Workload};
 use ringwake_runtime::sim::{Machine, WriteFault};
 use ringwake_runtime::{now, random, sim, sleep, timeout};
-use ringwake_wire::client::TopicSpec;
+use ringwake_wire::client::{self, TopicSpec};
 
 use crate::cluster::{BOTH, PATIENCE, Sim, TOPIC, eventually, ms, owned};
 use crate::events;
@@ -27,6 +27,7 @@ const FAULTY_TIME: Duration = Duration::from_secs(12);
 const SCRUB_INTERVAL_MS: u64 = 4000;
 const RETENTION_MS: u64 = 6000;
 const GROUPS_TOPIC: &str = "__consumer_offsets";
+const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 const SHAPES: &[&[&str]] = &[
     &[BOTH, BOTH, BOTH],
     &[BOTH, BOTH, BOTH],
@@ -169,15 +170,18 @@ impl Nemesis<'_> {
     }
 }
 
-/// Starts, redirects and cancels moves of the topic's partitions and of the groups', whatever becomes of each request.
+/// Starts, redirects and cancels moves of the topic's partitions and of the internal ones, whatever becomes of each request.
 async fn move_replicas(sim: &Sim, partitions: i32) {
     let (mut random, mut brokers) = (Rng::with_seed(random()), sim.brokers());
     let keep_moving = async {
         loop {
             sleep(ms(random.u64(..1500))).await;
             random.shuffle(&mut brokers);
-            let (topic, index) =
-                if random.u8(..4) == 0 { (GROUPS_TOPIC, 0) } else { (TOPIC, random.i32(0..partitions)) };
+            let (topic, index) = match random.u8(..5) {
+                0 => (GROUPS_TOPIC, 0),
+                1 => (TRANSACTIONS_TOPIC, random.i32(0..2)),
+                _ => (TOPIC, random.i32(0..partitions)),
+            };
             let target = (random.u8(..4) > 0).then_some(&brokers[..3]);
             let _any_outcome =
                 timeout(ms(1000), reassign(*random.choice(&brokers).unwrap(), topic, index, target)).await;
@@ -194,6 +198,8 @@ async fn run_cluster() {
         ("replica.lag.max.messages", "20"),
         ("log.scrub.interval.ms", &scrub_interval),
         ("leader.imbalance.check.interval.seconds", "1"),
+        ("transaction.state.log.num.partitions", "2"),
+        ("transaction.max.timeout.ms", "3000"),
         ("leader.replication.throttled.rate", random.choice(["200000", "100000000"]).unwrap()),
     ];
     let cleaning = [
@@ -225,6 +231,7 @@ async fn run_cluster() {
     let workload = Workload {
         topic: TOPIC.into(),
         producers: vec![Acks::All, Acks::All, Acks::Leader],
+        transactors: vec![client::Protocol::Older, client::Protocol::Newer],
         interval: ms(random.u64(30..120)),
         records_per_batch: random.usize(1..=4),
         message_bytes: random.usize(20..600),
@@ -290,7 +297,11 @@ async fn run_cluster() {
     if findings.records_from_followers > 0 {
         events::note("follower_reads");
     }
-    assert_eq!(events::count("unclean_election") + events::count("refused_truncation"), 0);
+    (0..findings.committed_transactions).for_each(|_| events::note("transaction_commit"));
+    (0..findings.aborted_transactions).for_each(|_| events::note("transaction_abort"));
+    for event in ["unclean_election", "refused_truncation", "orphaned_transaction"] {
+        assert_eq!(events::count(event), 0, "{event}");
+    }
 }
 
 fn run_seed(seed: u64) -> (u64, Counts) {
@@ -339,9 +350,15 @@ fn random_faults_lose_nothing() {
     );
     let replication =
         ["election", "controller_election", "truncation", "repair", "isr_shrink", "isr_expand", "reassignment"];
-    for event in
-        replication.into_iter().chain(["retention", "compaction", "fresh_start", "member_expiry", "follower_reads"])
-    {
+    for event in replication.into_iter().chain([
+        "retention",
+        "compaction",
+        "fresh_start",
+        "member_expiry",
+        "follower_reads",
+        "transaction_abort",
+        "transaction_timeout",
+    ]) {
         assert!(chosen.is_some() || totals.contains_key(event), "no {event} happened, so that path went untested");
     }
 }

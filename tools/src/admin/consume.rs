@@ -13,7 +13,7 @@ use ringwake_bench::consumer::{Arrival, Consumer, Reading};
 use ringwake_runtime::mesh::Switch;
 use ringwake_runtime::sync::race;
 use ringwake_runtime::{now, sleep};
-use ringwake_wire::client::{Group, Offsets};
+use ringwake_wire::client::{Group, LAST_STABLE, LATEST, Offsets};
 use ringwake_wire::codec::topic_name;
 use ringwake_wire::records::Record;
 use ringwake_wire::{ErrorCode, Offset};
@@ -49,6 +49,9 @@ pub struct Options {
     /// Go on from this group's offsets where it has any, and commit what is printed. It must have no members
     #[arg(short, long)]
     group: Option<String>,
+    /// Also print the records of open and aborted transactions
+    #[arg(long)]
+    uncommitted: bool,
 }
 
 struct Printer {
@@ -104,18 +107,19 @@ impl Printer {
 pub async fn run(session: &Session, options: Options) -> anyhow::Result<()> {
     let (topic, stop) = (&options.topic, stop_on_signal()?);
     let (bounds, group) = (
-        session.bounds(topic, &options.partitions).await?,
+        session.bounds(topic, &options.partitions, if options.uncommitted { LATEST } else { LAST_STABLE }).await?,
         options.group.as_ref().map(|id| Group::new(&session.cluster, id)),
     );
     let mut starts = session.resolve(topic, options.from, &bounds).await?;
     if let Some(group) = &group {
         check_idle(session, group).await?;
-        let committed = session.retry(async || group.offsets().await).await?.remove(topic).unwrap_or_default();
+        let latest = session.bounds(topic, &options.partitions, LATEST).await?;
+        let committed = session.retry(async || group.stable_offsets().await).await?.remove(topic).unwrap_or_default();
         for (index, start) in &mut starts {
             *start = committed
                 .get(&(*index as i32))
                 .filter(|offset| offset.0 >= 0)
-                .map_or(*start, |offset| bounds[index].1.min(*offset));
+                .map_or(*start, |offset| latest[index].1.min(*offset));
         }
     }
     let printer = Rc::new(RefCell::new(Printer {
@@ -130,7 +134,12 @@ pub async fn run(session: &Session, options: Options) -> anyhow::Result<()> {
     let read = |from| {
         let printer = printer.clone();
         let on_arrival = move |partition, arrival: Arrival<'_>| printer.borrow_mut().take(partition, arrival);
-        Consumer::start(&session.cluster, topic, Reading { from, rack: None }, on_arrival)
+        Consumer::start(
+            &session.cluster,
+            topic,
+            Reading { from, rack: None, is_uncommitted: options.uncommitted },
+            on_arrival,
+        )
     };
     let consumers = RefCell::new(vec![read(starts.into_iter().collect())]);
     let watching = watch(session, topic, |count| {

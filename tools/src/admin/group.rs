@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, ensure};
 use bytes::Buf;
-use futures_util::future::try_join_all;
 use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, ConsumerProtocolAssignment, DescribeGroupsRequest, ListGroupsRequest,
@@ -56,6 +55,13 @@ struct Member {
     partitions: Vec<(String, i32)>,
 }
 
+impl Member {
+    fn new(names: [&str; 3], partitions: Vec<(String, i32)>) -> Self {
+        let [id, client, host] = names.map(String::from);
+        Self { id, client, host, partitions }
+    }
+}
+
 pub async fn run(session: &Session, command: Command) -> anyhow::Result<()> {
     match command {
         Command::List => {
@@ -87,11 +93,7 @@ pub async fn list(session: &Session) -> Result<BTreeMap<String, ListedGroup>, Cl
         Refusal::check(answer.error_code, || format!("listing the groups of broker {broker}"))?;
         Ok::<_, ClientError>(answer.groups)
     };
-    let listing = session.retry(async || {
-        session.cluster.refresh(&[]).await?;
-        try_join_all(session.cluster.brokers().into_iter().map(&ask)).await
-    });
-    Ok(listing.await?.into_iter().flatten().map(|group| (group.group_id.to_string(), group)).collect())
+    Ok(session.ask_all(ask).await?.into_iter().map(|group| (group.group_id.to_string(), group)).collect())
 }
 
 async fn find(session: &Session, id: &str) -> anyhow::Result<ListedGroup> {
@@ -117,12 +119,7 @@ async fn consumer_members(group: &Group) -> Result<Vec<Member>, ClientError> {
         let partitions = topics
             .flat_map(|topic| topic.partitions.iter().map(|index| (topic.topic_name.to_string(), *index)))
             .collect();
-        Member {
-            id: member.member_id.to_string(),
-            client: member.client_id.to_string(),
-            host: member.client_host.to_string(),
-            partitions,
-        }
+        Member::new([&member.member_id, &member.client_id, &member.client_host], partitions)
     });
     Ok(members.collect())
 }
@@ -140,12 +137,7 @@ async fn classic_members(group: &Group) -> Result<Vec<Member>, ClientError> {
         let topics = assignment.assigned_partitions.iter();
         let partitions =
             topics.flat_map(|topic| topic.partitions.iter().map(|index| (topic.topic.to_string(), *index))).collect();
-        Member {
-            id: member.member_id.to_string(),
-            client: member.client_id.to_string(),
-            host: member.client_host.to_string(),
-            partitions,
-        }
+        Member::new([&member.member_id, &member.client_id, &member.client_host], partitions)
     });
     Ok(members.collect())
 }
@@ -204,7 +196,7 @@ async fn reset(
     ensure!(!topics.is_empty(), "group {id:?} has no offsets; name a --topic to give it some");
     let (mut after, mut rows) = (Offsets::new(), vec![]);
     for topic in topics {
-        for (index, offset) in session.resolve(&topic, to, &session.bounds(&topic, &partitions).await?).await? {
+        for (index, offset) in session.resolve(&topic, to, &session.bounds(&topic, &partitions, LATEST).await?).await? {
             let index = index as i32;
             let from = before.get(&topic).and_then(|offsets| offsets.get(&index));
             rows.push(json!({"topic": topic, "partition": index, "from": from, "to": offset}));

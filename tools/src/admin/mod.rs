@@ -13,6 +13,7 @@ mod produce;
 pub(crate) mod session;
 mod status;
 mod topic;
+mod transaction;
 mod user;
 
 use clap::{Args, Subcommand};
@@ -30,6 +31,8 @@ pub enum Command {
     Consume(Single<consume::Options>),
     /// List, describe, reset and delete consumer groups
     Group(Family<group::Command>),
+    /// List, describe and abort transactions
+    Transaction(Family<transaction::Command>),
     /// Read and change the settings of the cluster, a broker, a topic or a group
     Config(Family<config::Command>),
     /// See how the cluster is, and spread its replicas
@@ -81,6 +84,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
             Command::Produce(given) => produce::run(&given.access.connect().await?, given.options).await,
             Command::Consume(given) => consume::run(&given.access.connect().await?, given.options).await,
             Command::Group(given) => group::run(&given.access.connect().await?, given.command).await,
+            Command::Transaction(given) => transaction::run(&given.access.connect().await?, given.command).await,
             Command::Config(given) => config::run(&given.access.connect().await?, given.command).await,
             Command::Cluster(Family { command, access }) => match command {
                 ClusterCommand::Status(options) => status::run(&Session::new(access)?, options).await,

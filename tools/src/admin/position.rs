@@ -6,7 +6,7 @@ use std::time::UNIX_EPOCH;
 use anyhow::ensure;
 use ringwake_runtime::wall_clock_ms;
 use ringwake_wire::Offset;
-use ringwake_wire::client::{EARLIEST, LATEST};
+use ringwake_wire::client::EARLIEST;
 
 use super::session::Session;
 use crate::units;
@@ -40,13 +40,13 @@ pub fn parse(text: &str) -> Result<Position, String> {
 pub type Bounds = BTreeMap<usize, (Offset, Offset)>;
 
 impl Session {
-    /// Of all partitions if none is chosen. The others may be offline.
-    pub async fn bounds(&self, topic: &str, chosen: &[usize]) -> anyhow::Result<Bounds> {
+    /// Of all partitions if none is chosen. The others may be offline. `end` is the latest offset or the last stable.
+    pub async fn bounds(&self, topic: &str, chosen: &[usize], end: i64) -> anyhow::Result<Bounds> {
         let count = self.partitions(topic).await?.len();
         ensure!(chosen.iter().all(|index| *index < count), "the partitions of {topic} are 0 to {}", count - 1);
         let indexes = (0..count).filter(|index| chosen.is_empty() || chosen.contains(index));
         let at = async |time| self.retry(async || self.cluster.offsets_in(topic, indexes.clone(), time).await).await;
-        Ok(indexes.clone().zip(at(EARLIEST).await?.into_iter().zip(at(LATEST).await?)).collect())
+        Ok(indexes.clone().zip(at(EARLIEST).await?.into_iter().zip(at(end).await?)).collect())
     }
 
     /// The position in each partition, kept within its `bounds`.

@@ -5,10 +5,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use futures_util::future::try_join_all;
 use kafka_protocol::protocol::{Request, StrBytes};
 use ringwake_runtime::net::Address;
 use ringwake_wire::client::{ClientError, Cluster, PartitionInfo};
-use ringwake_wire::{ErrorCode, Refusal};
+use ringwake_wire::{ErrorCode, NodeId, Refusal};
 
 use crate::client_file::{Client, ClientFile};
 use crate::exit::Exit;
@@ -93,6 +94,18 @@ impl Session {
     /// Puts a request to any broker, and to another if that one cannot be reached.
     pub async fn ask<R: Request + Clone>(&self, request: &R) -> Result<R::Response, ClientError> {
         self.retry(async || Ok(self.cluster.ask_any(ANSWER_TIMEOUT, |_| request.clone()).await?)).await
+    }
+
+    /// Joins what every live broker lists.
+    pub async fn ask_all<T>(
+        &self,
+        ask: impl AsyncFn(NodeId) -> Result<Vec<T>, ClientError>,
+    ) -> Result<Vec<T>, ClientError> {
+        let listing = self.retry(async || {
+            self.cluster.refresh(&[]).await?;
+            try_join_all(self.cluster.brokers().into_iter().map(|broker| ask(broker))).await
+        });
+        Ok(listing.await?.into_iter().flatten().collect())
     }
 
     /// Puts a request to a partition's leader, and follows the leader until `judge` accepts an answer.

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic};
 use kafka_protocol::messages::{BrokerId, FetchRequest, OffsetForLeaderEpochRequest};
 use ringwake_runtime::wall_clock_ms;
-use ringwake_wire::batch::Entry;
-use ringwake_wire::client::{AnnotatedOffsets, ClientError, Group, Owner};
+use ringwake_wire::batch::{Entry, Sieve};
+use ringwake_wire::client::{AnnotatedOffsets, ClientError, Group, LATEST, Owner};
 use ringwake_wire::codec::{malformed, topic_name};
 use ringwake_wire::{ErrorCode, Offset, Refusal};
 
@@ -35,6 +35,13 @@ struct Source<'a> {
     /// Whether only what is new need be copied.
     may_extend: bool,
     earlier: Option<&'a Partition>,
+}
+
+/// What one fetch gave: at least one batch.
+struct Stretch {
+    entries: Vec<Entry>,
+    sieve: Sieve,
+    last_stable: Offset,
 }
 
 pub async fn take(
@@ -73,7 +80,7 @@ pub async fn take(
     let groups = group_offsets(session, &overview, earlier.as_ref()).await?;
     let (mut topics, mut sources) = (BTreeMap::new(), vec![]);
     for (name, found) in overview.topics.iter().filter(|(name, topic)| !topic.is_internal && is_chosen(name)) {
-        let bounds = session.bounds(name, &[]).await.with_context(|| format!("cannot read {name}"))?;
+        let bounds = session.bounds(name, &[], LATEST).await.with_context(|| format!("cannot read {name}"))?;
         let settings = session.retry(async || session.cluster.settings(Owner::Topic(name)).await).await?;
         let is_compacted = settings.get("cleanup.policy").is_some_and(|policy| policy.value.contains("compact"));
         // A tombstone that came and went between two backups would leave its key alive in the copy.
@@ -189,7 +196,7 @@ impl Source<'_> {
         // Compaction removes a value for a later one, so the copy must reach what was the end at its last read.
         let mut goal = end;
         while copy.end < goal {
-            let (mut entries, high_watermark) = match self.fetch(copy.end).await {
+            let Stretch { mut entries, mut sieve, last_stable } = match self.fetch(copy.end).await {
                 Err(ClientError::Refused(refusal)) if refusal.kind() == ErrorCode::OffsetOutOfRange => {
                     let start = self
                         .session
@@ -203,11 +210,9 @@ impl Source<'_> {
             };
             let last = entries.last().expect("a fetch gives a batch");
             (copy.end, copy.last_epoch, goal) =
-                (last.end(), Some(last.epoch), if self.is_compacted { high_watermark } else { goal });
-            if entries.iter().any(|entry| entry.batch.is_transactional()) {
-                bail!("it holds transactions, which cannot be restored");
-            }
-            entries.retain(|entry| entry.batch.record_count() > 0);
+                (last.end(), Some(last.epoch), if self.is_compacted { last_stable.max(goal) } else { goal });
+            entries.retain(|entry| sieve.passes(entry) && entry.batch.record_count() > 0);
+            entries.iter_mut().for_each(|entry| entry.batch = entry.batch.clone().settled());
             if !entries.is_empty() {
                 let mut open = writer.take().map_or_else(|| directory.create(), Ok)?;
                 bar.inc(open.append(&entries)?);
@@ -246,13 +251,14 @@ impl Source<'_> {
         Ok(!asking.await?)
     }
 
-    /// At least one batch, and the high watermark.
-    async fn fetch(&self, offset: Offset) -> Result<(Vec<Entry>, Offset), ClientError> {
+    /// Waits for an open transaction to end, so that all which was committed before the backup began is in it.
+    async fn fetch(&self, offset: Offset) -> Result<Stretch, ClientError> {
         let wanted = FetchPartition::default()
             .with_partition(self.index)
             .with_fetch_offset(offset.0)
             .with_partition_max_bytes(FETCH_BYTES);
         let request = FetchRequest::default()
+            .with_isolation_level(1)
             .with_topics(vec![FetchTopic::default().with_topic(topic_name(self.topic)).with_partitions(vec![wanted])]);
         let fetching = self.session.ask_leader(self.topic, self.index, &request, |answer| {
             let found = answer
@@ -263,11 +269,21 @@ impl Source<'_> {
                 .ok_or_else(|| malformed("the answer is empty"))?;
             Refusal::check(found.error_code, || format!("reading offset {offset}"))?;
             match Entry::parse_fetched(found.records.unwrap_or_default())? {
+                entries if entries.is_empty() && found.last_stable_offset < found.high_watermark => {
+                    let cause = format!(
+                        "a transaction is open at offset {offset}; raise --timeout, or see `ringwake transaction list`"
+                    );
+                    Err(Refusal::new(ErrorCode::OffsetNotAvailable, cause).into())
+                }
                 // A new leader may not know yet how much is committed.
                 entries if entries.is_empty() => {
                     Err(Refusal::new(ErrorCode::OffsetNotAvailable, format!("reading offset {offset}")).into())
                 }
-                entries => Ok((entries, Offset(found.high_watermark))),
+                entries => Ok(Stretch {
+                    entries,
+                    sieve: Sieve::new(found.aborted_transactions.as_deref()),
+                    last_stable: Offset(found.last_stable_offset),
+                }),
             }
         });
         fetching.await

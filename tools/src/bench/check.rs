@@ -7,7 +7,7 @@ use ringwake_bench::load::Plan;
 use ringwake_bench::{Acks, with_own_topic};
 use ringwake_runtime::net::Address;
 use ringwake_runtime::timeout;
-use ringwake_wire::client::Cluster;
+use ringwake_wire::client::{Cluster, Protocol};
 
 use super::parse_run_time;
 use crate::client_file::{Client, ClientFile};
@@ -31,9 +31,12 @@ pub struct Options {
     /// How long to write. Ctrl-C ends the writing early
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = parse_run_time)]
     duration: Duration,
+    /// Also commit and abort transactions, with a group's offsets in them
+    #[arg(long)]
+    transactions: bool,
 }
 
-pub fn run(Options { bootstrap_server, file, rate, duration }: Options) -> anyhow::Result<()> {
+pub fn run(Options { bootstrap_server, file, rate, duration, transactions }: Options) -> anyhow::Result<()> {
     let Client { bootstrap, security } = file.read(&bootstrap_server)?;
     anyhow::ensure!(!bootstrap.is_empty(), "name the cluster with --bootstrap-server");
     let (stop, cluster) = (stop_on_signal()?, Cluster::secured(bootstrap, security));
@@ -44,6 +47,7 @@ pub fn run(Options { bootstrap_server, file, rate, duration }: Options) -> anyho
             let workload = Workload {
                 topic: topic.into(),
                 producers: vec![Acks::All],
+                transactors: if transactions { vec![Protocol::of(&cluster).await?] } else { vec![] },
                 interval: Duration::from_secs(records) / rate as u32,
                 records_per_batch: records as usize,
                 message_bytes: usual.message_bytes,
@@ -58,6 +62,10 @@ pub fn run(Options { bootstrap_server, file, rate, duration }: Options) -> anyho
     };
     let findings = ringwake_runtime::run(check)??;
     say!("All {} acknowledged messages were read back at their offsets, once and in order.", findings.acknowledged);
+    if transactions {
+        let (committed, aborted) = (findings.committed_transactions, findings.aborted_transactions);
+        say!("All {committed} committed transactions were whole, and nothing was seen of {aborted} aborted ones.");
+    }
     say!("The longest gap between acknowledgements on any partition was {} ms.", findings.longest_gap.as_millis());
     Ok(())
 }

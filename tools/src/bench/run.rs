@@ -102,6 +102,11 @@ pub struct Options {
     #[arg(long, value_name = "BOOL", value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
     #[arg(num_args = 0..=1, default_missing_value = "true", help_heading = "Clients")]
     idempotence: Option<bool>,
+    /// Write in transactions of this many messages, or as many as are waiting. A message is acknowledged when its
+    /// transaction commits
+    #[arg(long, value_name = "N", value_parser = units::within(units::count, 1..=1_000_000), help_heading = "Clients")]
+    #[arg(conflicts_with_all = ["idempotence", "backlog"])]
+    transaction_size: Option<u64>,
     /// The most that a batch holds before compression; 0 is one message
     #[arg(long, value_name = "SIZE", default_value = "16KiB", value_parser = parse_batch_size, help_heading = "Clients")]
     batch_size: u64,
@@ -222,6 +227,7 @@ impl Options {
         let is_timed = self.count.is_none() && self.backlog.is_none();
         let seconds = self.duration.map(|time| time.as_secs_f64()).or(is_timed.then_some(USUAL_SECONDS));
         ensure!(self.idempotence != Some(true) || self.acks == Acks::All, "idempotence needs --acks all");
+        ensure!(self.transaction_size.is_none() || self.acks == Acks::All, "transactions need --acks all");
         ensure!(
             self.consumers > 0 || (self.backlog.is_none() && self.groups.is_none()),
             "--backlog and --groups need a consumer"
@@ -249,6 +255,7 @@ impl Options {
             producers: self.producers as usize,
             acks: self.acks,
             idempotent: self.idempotence.unwrap_or(self.acks.is_idempotent()),
+            transaction_messages: self.transaction_size.map(|size| size as usize),
             batch_bytes: self.batch_size as usize,
             linger_us: self.linger.as_micros() as u64,
             compression: self.compression,

@@ -31,7 +31,7 @@ pub struct Compaction {
 impl Log {
     /// How far a leader should have compacted by now. Its followers go as far as it has gone.
     pub fn compaction_target(&self, rules: &Compaction) -> Offset {
-        let (state, now_ms) = (self.state.borrow(), wall_clock_ms());
+        let (state, now_ms, last_stable) = (self.state.borrow(), wall_clock_ms(), self.last_stable());
         let (segments, compacted) = (&state.segments, state.segments.compaction.compacted);
         let sealed_end = segments.active.as_ref().map_or(segments.end, |(active, _)| active.offsets.start);
         let (mut target, mut clean_bytes, mut dirty_bytes, mut is_overdue) = (compacted, 0, 0, false);
@@ -39,7 +39,7 @@ impl Log {
             let is_young = rules.min_lag_ms > 0 && now_ms.saturating_sub(segment.newest_ms()) < rules.min_lag_ms;
             if segment.offsets.end <= compacted {
                 clean_bytes += segment.size;
-            } else if is_young || segment.offsets.end > sealed_end.min(state.high_watermark) {
+            } else if is_young || segment.offsets.end > sealed_end.min(last_stable) {
                 break;
             } else {
                 (target, dirty_bytes) = (target.max(segment.offsets.end), dirty_bytes + segment.size);
@@ -64,14 +64,16 @@ impl Log {
         self.state.borrow_mut().survivors = survivors.into();
     }
 
-    /// Compacts up to `target`, if all that is committed, and removes the tombstones whose time has come. Keys take at
+    /// Compacts up to `target`, if all that is stable, and removes the tombstones whose time has come. Keys take at
     /// most `key_bytes` of memory; more keys take more passes. One call may run at a time.
     pub async fn compact(self: &Rc<Self>, target: Offset, rules: &Compaction, key_bytes: usize) {
         loop {
+            // An aborted transaction must be forgotten before its marker goes.
+            self.state.borrow_mut().settle_transactions();
             let progress = self.state.borrow().segments.compaction.clone();
             let purge_below = progress.purgeable_below(wall_clock_ms().saturating_sub(rules.tombstone_ms));
-            let is_committed = target <= self.high_watermark().min(self.durable_end());
-            let target = if is_committed { target.max(progress.compacted) } else { progress.compacted };
+            let is_stable = target <= self.last_stable().min(self.durable_end());
+            let target = if is_stable { target.max(progress.compacted) } else { progress.compacted };
             let is_needed = target > progress.compacted || purge_below.is_some();
             // What a damaged range holds may supersede other records, or be superseded itself.
             if !is_needed || self.damaged().iter().any(|range| range.start < target) || !self.seal_below(target).await {

@@ -14,6 +14,7 @@ use super::survivors::Survivors;
 use crate::checkpoint::Generation;
 use crate::log::Log;
 use crate::segment::{Draft, READ_CHUNK_BYTES, Segment, SegmentName};
+use crate::transactions::Aborted;
 use crate::writer::remove_all;
 use crate::{ReadError, StorageError};
 
@@ -38,6 +39,7 @@ struct Pass<'a> {
     last_offsets: LastOffsets,
     /// The offsets whose keys were noted.
     dirty: Range<Offset>,
+    aborted: Aborted,
     survivors: Survivors,
     purge_below: Offset,
     new_tombstones: Option<Range<Offset>>,
@@ -46,9 +48,11 @@ struct Pass<'a> {
 }
 
 pub async fn run(log: &Rc<Log>, target: Offset, purge_below: Offset, key_bytes: usize) -> Result<(), PutOff> {
-    let (generation, dirty) = (log.state.borrow().generation, log.bounds().compacted..target);
+    let (generation, compacted) = (log.state.borrow().generation, log.bounds().compacted);
+    let dirty = compacted..target.min(log.aborted_reach(compacted));
     let (last_offsets, repairs) = (LastOffsets::new(key_bytes), log.state.borrow().repairs);
     let mut pass = Pass {
+        aborted: Aborted::new(log.aborted(dirty.clone()).await?),
         log,
         generation,
         repairs,
@@ -100,12 +104,15 @@ impl Pass<'_> {
 
     /// Stops short, and ends the dirty range there, if the keys do not fit.
     async fn note_keys(&mut self) -> Result<(), PutOff> {
-        let Self { log, dirty, last_offsets, survivors, .. } = self;
+        let Self { log, dirty, aborted, last_offsets, survivors, .. } = self;
         *survivors = Survivors::within(dirty.clone());
         let (offsets, mut unreadable) = (dirty.clone(), None);
         let note = |entry: &Entry| {
-            if log.history().producers.remembers(entry) {
+            if entry.batch.is_control() || log.history().producers.remembers(entry) {
                 survivors.note(entry.offset.max(dirty.start));
+            }
+            if entry.batch.is_control() || aborted.holds(entry) {
+                return entry.end() < dirty.end;
             }
             let walked = entry.batch.for_each_record(|record, _| {
                 let offset = entry.offset + record.offset_delta;
@@ -166,7 +173,7 @@ impl Pass<'_> {
             for entry in entries.into_iter().take_while(|entry| entry.offset < offsets.end) {
                 let is_compressed = entry.batch.codec() != Some(Codec::None);
                 (next, read_bytes) = (entry.end(), read_bytes + entry.batch.size());
-                let batch = entry.batch.retain(|record| self.keeps(entry.offset, record))?;
+                let batch = self.thinned(&entry)?;
                 match batch.record_count() > 0 || log.history().producers.remembers(&entry) {
                     true => kept.push(Entry { batch, ..entry }),
                     false => kept.skip(entry.epoch, entry.offset..entry.end()),
@@ -186,16 +193,30 @@ impl Pass<'_> {
         Ok(draft.finish().await?)
     }
 
+    /// What stays of a committed transaction no longer belongs to it, so its marker can go as a tombstone does.
+    fn thinned(&mut self, entry: &Entry) -> Result<Batch, Refusal> {
+        if entry.offset >= self.dirty.end {
+            Ok(entry.batch.clone())
+        } else if entry.batch.is_control() {
+            Ok(if self.keeps_tombstone(entry.offset) { entry.batch.clone() } else { Batch::filler(1) })
+        } else {
+            let is_aborted = self.aborted.holds(entry);
+            Ok(entry.batch.retain(|record| !is_aborted && self.keeps(entry.offset, record))?.settled())
+        }
+    }
+
     fn keeps(&mut self, base: Offset, record: &Record<'_>) -> bool {
         let offset = base + record.offset_delta;
-        if offset >= self.dirty.end {
-            return true;
-        }
-        let is_last = record.key.is_some_and(|key| self.last_offsets.get(key).is_none_or(|last| last <= offset));
-        if is_last && record.value.is_none() && offset >= self.dirty.start {
+        let is_last = |key| self.last_offsets.get(key).is_none_or(|last| last <= offset);
+        offset >= self.dirty.end
+            || (record.key.is_some_and(is_last) && (record.value.is_some() || self.keeps_tombstone(offset)))
+    }
+
+    fn keeps_tombstone(&mut self, offset: Offset) -> bool {
+        if offset >= self.dirty.start {
             self.new_tombstones.get_or_insert(offset..offset).end = offset + 1;
         }
-        is_last && (record.value.is_some() || offset >= self.purge_below)
+        offset >= self.purge_below
     }
 
     /// Puts the new segments in the place of all that held these offsets.

@@ -2,7 +2,7 @@
 
 use bytes::{BufMut, Bytes, BytesMut};
 
-use super::{ATTRIBUTES, Batch, CHECKSUM, MAGIC, PREFIX_BYTES, RECORDS, Sequence, UNCHECKED_BYTES};
+use super::{ATTRIBUTES, Batch, CHECKSUM, MAGIC, PREFIX_BYTES, RECORDS, Sequence, TRANSACTIONAL, UNCHECKED_BYTES};
 use crate::compression::Codec;
 use crate::frame::Backing;
 use crate::records::put_record;
@@ -15,13 +15,14 @@ pub struct BatchBuilder {
     base_timestamp: i64,
     max_timestamp: i64,
     codec: Codec,
+    pub(super) flags: i16,
 }
 
 impl BatchBuilder {
     pub fn new(capacity: usize) -> Self {
         let mut bytes = BytesMut::with_capacity(capacity);
         bytes.resize(PREFIX_BYTES + RECORDS, 0);
-        Self { bytes, count: 0, base_timestamp: -1, max_timestamp: -1, codec: Codec::None }
+        Self { bytes, count: 0, base_timestamp: -1, max_timestamp: -1, codec: Codec::None, flags: 0 }
     }
 
     /// Adds a record whose value is the given pieces joined.
@@ -50,6 +51,11 @@ impl BatchBuilder {
         self.bytes.len()
     }
 
+    /// Makes the batch part of its producer's transaction.
+    pub fn set_transactional(&mut self) {
+        self.flags |= TRANSACTIONAL;
+    }
+
     /// No record may be added afterwards.
     pub fn compress(&mut self, codec: Codec) {
         if codec != Codec::None {
@@ -63,7 +69,11 @@ impl BatchBuilder {
 
     /// For a batch that the broker itself writes.
     pub fn into_batch(self) -> Batch {
-        let (max_timestamp, whole) = (self.max_timestamp, self.finish(None));
+        self.into_batch_of(None)
+    }
+
+    pub fn into_batch_of(self, sequence: Option<Sequence>) -> Batch {
+        let (max_timestamp, whole) = (self.max_timestamp, self.finish(sequence));
         Batch { body: whole.slice(PREFIX_BYTES..), max_timestamp, backing: Backing::of(&whole) }
     }
 
@@ -75,7 +85,7 @@ impl BatchBuilder {
         header.put_i32(Epoch::NONE.0);
         header.put_u8(MAGIC);
         header.put_bytes(0, ATTRIBUTES - CHECKSUM);
-        header.put_i16(self.codec as i16);
+        header.put_i16(self.flags | self.codec as i16);
         header.put_i32(self.count - 1);
         header.put_i64(self.base_timestamp);
         header.put_i64(self.max_timestamp);

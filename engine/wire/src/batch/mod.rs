@@ -2,6 +2,7 @@
 //! outside Kafka's checksum. They are kept apart from the rest, the body, which is shared and never changes.
 
 mod build;
+mod marker;
 mod rewrite;
 
 use std::borrow::Cow;
@@ -10,11 +11,12 @@ use std::io::ErrorKind;
 use bytes::{Buf, BufMut, Bytes};
 
 pub use build::{BatchBuilder, set_checksum};
+pub use marker::{Marker, Outcome, Sieve};
 
 use crate::compression::{Codec, MAX_DECOMPRESSED_BYTES};
 use crate::frame::Backing;
 use crate::records::Record;
-use crate::{Epoch, ErrorCode, Offset, ProducerId, Refusal};
+use crate::{Epoch, ErrorCode, Offset, Producer, ProducerId, Refusal};
 
 pub const PREFIX_BYTES: usize = 16;
 /// The body's magic byte and checksum, which the checksum does not cover.
@@ -55,6 +57,14 @@ pub struct Sequence {
 }
 
 impl Sequence {
+    pub fn first_of(producer: Producer) -> Self {
+        Self { producer: producer.id, producer_epoch: producer.epoch, first: 0 }
+    }
+
+    pub fn writer(self) -> Producer {
+        Producer { id: self.producer, epoch: self.producer_epoch }
+    }
+
     /// The mark of the batch that follows one of `records` records. Sequences wrap after 2³¹ − 1.
     pub fn after(self, records: i32) -> Self {
         Self { first: self.first.wrapping_add(records) & i32::MAX, ..self }
@@ -101,12 +111,12 @@ impl Batch {
             return invalid("the batch's base offset must be 0");
         } else if count <= 0 || i32::from_be_bytes(batch.field(LAST_OFFSET_DELTA)) != count - 1 {
             return invalid("the batch's record count does not match its offset range");
-        } else if batch.attributes() & CONTROL != 0 {
+        } else if batch.is_control() {
             return invalid("clients may not write control records");
         } else if batch.sequence().is_some_and(|sequence| sequence.first < 0 || sequence.producer_epoch < 0) {
             return invalid("a batch with a producer id needs a sequence number and an epoch");
-        } else if batch.attributes() & TRANSACTIONAL != 0 {
-            return Err(Refusal::new(ErrorCode::InvalidTxnState, "transactions are not supported"));
+        } else if batch.attributes() & TRANSACTIONAL != 0 && batch.sequence().is_none() {
+            return invalid("a batch of a transaction needs a producer id");
         } else if batch.attributes() & LOG_APPEND_TIME != 0 {
             // The topic decides the timestamp type, and not a tool that copies batches from another.
             batch = batch.with_create_time();
@@ -183,8 +193,14 @@ impl Batch {
         (self.attributes() & LOG_APPEND_TIME != 0).then(|| i64::from_be_bytes(self.field(MAX_TIMESTAMP)))
     }
 
-    pub fn is_transactional(&self) -> bool {
-        self.attributes() & (TRANSACTIONAL | CONTROL) != 0
+    /// Whose transaction its records belong to, if to any. A marker belongs to none.
+    pub fn transactional_writer(&self) -> Option<Producer> {
+        (self.attributes() & (TRANSACTIONAL | CONTROL) == TRANSACTIONAL).then(|| Some(self.sequence()?.writer()))?
+    }
+
+    /// Whether its records are the broker's, which consumers pass over.
+    pub fn is_control(&self) -> bool {
+        self.attributes() & CONTROL != 0
     }
 
     pub fn codec(&self) -> Option<Codec> {

@@ -7,7 +7,7 @@ use bytes::BufMut;
 use super::build::set_body_checksum;
 use super::{
     ATTRIBUTES, Batch, BatchBuilder, Entry, LAST_OFFSET_DELTA, LOG_APPEND_TIME, MAX_TIMESTAMP, PRODUCER_ID,
-    RECORD_COUNT, RECORDS,
+    RECORD_COUNT, RECORDS, TRANSACTIONAL,
 };
 use crate::compression::{Codec, MAX_DECOMPRESSED_BYTES};
 use crate::frame::Backing;
@@ -36,9 +36,20 @@ impl Batch {
     }
 
     pub(super) fn with_create_time(&self) -> Self {
+        self.without(LOG_APPEND_TIME)
+    }
+
+    /// The same records outside any transaction, so that they need no marker.
+    pub fn settled(self) -> Self {
+        if self.transactional_writer().is_some() { self.without(TRANSACTIONAL) } else { self }
+    }
+
+    fn without(&self, flag: i16) -> Self {
         let mut body = self.body.to_vec();
-        (&mut body[ATTRIBUTES..]).put_i16(self.attributes() & !LOG_APPEND_TIME);
-        Self::sealed(body, i64::from_be_bytes(self.field(MAX_TIMESTAMP)))
+        (&mut body[ATTRIBUTES..]).put_i16(self.attributes() & !flag);
+        // A batch that was only just received or fetched has its time in its header alone.
+        let stated = i64::from_be_bytes(self.field(MAX_TIMESTAMP));
+        Self::sealed(body, if self.max_timestamp < 0 { stated } else { self.max_timestamp })
     }
 
     /// Checks a batch from another cluster down to its records, and takes its producer's id off, which may be
@@ -50,7 +61,7 @@ impl Batch {
             (least_delta, count, max_timestamp) =
                 (record.offset_delta.saturating_add(1), count + 1, timestamp.max(max_timestamp));
         })?;
-        if !in_order || count != self.record_count() || self.is_transactional() {
+        if !in_order || count != self.record_count() || self.is_control() || self.transactional_writer().is_some() {
             return Err(Refusal::new(ErrorCode::InvalidRecord, "the batch is misnumbered, or part of a transaction"));
         }
         let mut body = self.body.to_vec();

@@ -144,12 +144,23 @@ impl Cluster {
         limit: Duration,
         build: impl Fn(i16) -> R,
     ) -> io::Result<R::Response> {
+        self.ask_up_to(address, i16::MAX, limit, build).await
+    }
+
+    pub(super) async fn ask_up_to<R: Request>(
+        &self,
+        address: Address,
+        max_version: i16,
+        limit: Duration,
+        build: impl Fn(i16) -> R,
+    ) -> io::Result<R::Response> {
         let silent = || io::Error::new(io::ErrorKind::TimedOut, format!("{address} did not answer in {limit:?}"));
         let connecting = self.connect(address.clone(), Purpose::Questions);
         // A handshake and a login take several more round trips.
         let is_plain = self.security.tls.is_none() && self.security.login.is_none();
         let connection = timeout(if is_plain { limit } else { limit * 4 }, connecting).await.ok_or_else(silent)??;
-        let answer = timeout(limit, connection.call(&build(connection.version::<R>()))).await;
+        let version = connection.version::<R>().min(max_version);
+        let answer = timeout(limit, connection.call_at(version, &build(version))).await;
         answer.unwrap_or_else(|| {
             connection.abandon(&silent().to_string());
             Err(silent())

@@ -23,8 +23,13 @@ use crate::sasl::{Client, Login};
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Later versions of these name topics by id, or ask about several groups.
-const LAST_VERSIONS_WITH_NAMES: [(ApiKey, i16); 4] =
-    [(ApiKey::Produce, 12), (ApiKey::Fetch, 12), (ApiKey::OffsetCommit, 9), (ApiKey::OffsetFetch, 7)];
+const LAST_VERSIONS_WITH_NAMES: [(ApiKey, i16); 5] = [
+    (ApiKey::Produce, 12),
+    (ApiKey::Fetch, 12),
+    (ApiKey::OffsetCommit, 9),
+    (ApiKey::OffsetFetch, 7),
+    (ApiKey::TxnOffsetCommit, 5),
+];
 
 #[derive(Clone, Debug, Default)]
 pub struct Security {

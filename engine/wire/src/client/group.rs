@@ -1,25 +1,16 @@
-//! Finding a group's coordinator, and its committed offsets.
+//! A group's committed offsets.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::rc::Rc;
-use std::time::Duration;
+use std::ops::Deref;
 
 use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
-use kafka_protocol::messages::{
-    DeleteGroupsRequest, FindCoordinatorRequest, GroupId, OffsetCommitRequest, OffsetFetchRequest,
-};
-use kafka_protocol::protocol::Request;
-use ringwake_runtime::net::Address;
+use kafka_protocol::messages::{DeleteGroupsRequest, GroupId, OffsetCommitRequest, OffsetFetchRequest};
 
 use super::ClientError;
 use super::cluster::Cluster;
+use super::coordinator::{Coordinator, Kind};
+use crate::Offset;
 use crate::codec::{text, topic_name};
-use crate::{Offset, Refusal};
-
-const SEARCH_TIMEOUT: Duration = Duration::from_secs(1);
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-const BATCHED_SEARCH_FROM: i16 = 4;
 
 /// Offsets by topic and partition.
 pub type Offsets = BTreeMap<String, BTreeMap<i32, Offset>>;
@@ -37,63 +28,22 @@ fn map_offsets<A, B>(
 }
 
 pub struct Group {
-    cluster: Rc<Cluster>,
     pub id: GroupId,
-    coordinator: RefCell<Option<Address>>,
+    coordinator: Coordinator,
+}
+
+impl Deref for Group {
+    type Target = Coordinator;
+
+    fn deref(&self) -> &Coordinator {
+        &self.coordinator
+    }
 }
 
 impl Group {
     /// It makes connections of its own.
     pub fn new(cluster: &Cluster, id: &str) -> Self {
-        Self { cluster: cluster.fork(), id: GroupId(text(id)), coordinator: None.into() }
-    }
-
-    async fn find_coordinator(&self) -> Result<Address, ClientError> {
-        let search = |version| match version {
-            BATCHED_SEARCH_FROM.. => FindCoordinatorRequest::default().with_coordinator_keys(vec![self.id.0.clone()]),
-            _ => FindCoordinatorRequest::default().with_key(self.id.0.clone()),
-        };
-        let answer = self.cluster.ask_any(SEARCH_TIMEOUT, search).await?;
-        let (code, host, port) = match answer.coordinators.first() {
-            Some(found) => (found.error_code, &found.host, found.port),
-            None => (answer.error_code, &answer.host, answer.port),
-        };
-        self.check(code)?;
-        Ok(Address::new(host.as_str(), port as u16))
-    }
-
-    /// Puts a request to the coordinator. Pass its error code to [`Group::check`].
-    pub async fn ask<R: Request + Clone>(&self, request: &R) -> Result<R::Response, ClientError> {
-        self.ask_within(REQUEST_TIMEOUT, request).await
-    }
-
-    pub async fn ask_within<R: Request + Clone>(
-        &self,
-        limit: Duration,
-        request: &R,
-    ) -> Result<R::Response, ClientError> {
-        let known = self.coordinator.borrow().clone();
-        let address = match known {
-            Some(address) => address,
-            None => self.find_coordinator().await?,
-        };
-        self.coordinator.replace(Some(address.clone()));
-        let answer = self.cluster.ask(address, limit, |_| request.clone()).await;
-        Ok(answer.inspect_err(|_| self.look_again())?)
-    }
-
-    /// After an error that may pass, the coordinator is looked for again.
-    pub fn check(&self, code: i16) -> Result<(), Refusal> {
-        Refusal::check(code, || format!("group {:?}", self.id.as_str())).inspect_err(|refusal| {
-            if refusal.kind().is_retriable() {
-                self.look_again();
-            }
-        })
-    }
-
-    fn look_again(&self) {
-        self.coordinator.take();
-        self.cluster.ask_another();
+        Self { id: GroupId(text(id)), coordinator: Coordinator::new(cluster, Kind::Group, id) }
     }
 
     /// Commits as a client that is no member, which a group with members refuses.
@@ -129,8 +79,18 @@ impl Group {
         Ok(map_offsets(&self.annotated_offsets().await?, |(offset, _)| *offset))
     }
 
+    /// Fails with an error that passes while a transaction may yet change any of them.
+    pub async fn stable_offsets(&self) -> Result<Offsets, ClientError> {
+        Ok(map_offsets(&self.fetch_offsets(true).await?, |(offset, _)| *offset))
+    }
+
     pub async fn annotated_offsets(&self) -> Result<AnnotatedOffsets, ClientError> {
-        let answer = self.ask(&OffsetFetchRequest::default().with_group_id(self.id.clone()).with_topics(None)).await?;
+        self.fetch_offsets(false).await
+    }
+
+    async fn fetch_offsets(&self, stable_only: bool) -> Result<AnnotatedOffsets, ClientError> {
+        let request = OffsetFetchRequest::default().with_group_id(self.id.clone()).with_topics(None);
+        let answer = self.ask(&request.with_require_stable(stable_only)).await?;
         self.check(answer.error_code)?;
         let mut offsets = AnnotatedOffsets::new();
         for topic in answer.topics {

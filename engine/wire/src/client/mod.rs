@@ -2,17 +2,21 @@
 
 mod cluster;
 mod connection;
+mod coordinator;
 mod group;
 mod offsets;
 mod settings;
+mod transactor;
 
 pub use cluster::{Cluster, PartitionInfo, TopicSpec};
 pub use connection::{Connection, Security};
+pub use coordinator::Coordinator;
 pub use group::{AnnotatedOffsets, Group, Offsets};
-pub use offsets::{EARLIEST, LATEST};
+pub use offsets::{EARLIEST, LAST_STABLE, LATEST};
 pub use settings::{Owner, Setting, Settings};
+pub use transactor::{Protocol, Transactor};
 
-use crate::Refusal;
+use crate::{ErrorCode, Refusal};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -26,7 +30,9 @@ impl ClientError {
     pub fn is_retriable(&self) -> bool {
         match self {
             Self::Io(error) => error.kind() != std::io::ErrorKind::PermissionDenied,
-            Self::Refused(refusal) => refusal.kind().is_retriable(),
+            Self::Refused(refusal) => {
+                refusal.kind().is_retriable() || refusal.kind() == ErrorCode::ConcurrentTransactions
+            }
         }
     }
 }

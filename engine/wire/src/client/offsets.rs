@@ -14,6 +14,8 @@ use crate::{Epoch, ErrorCode, NodeId, Offset, Refusal};
 /// In place of a time.
 pub const LATEST: i64 = -1;
 pub const EARLIEST: i64 = -2;
+/// The latest offset for a reader of what is committed.
+pub const LAST_STABLE: i64 = i64::MIN;
 
 impl Cluster {
     /// The end of what is committed, and the epoch of the leader that said so.
@@ -47,23 +49,27 @@ impl Cluster {
         partitions: impl Iterator<Item = i32>,
         timestamp: i64,
     ) -> Result<Vec<(Offset, Epoch)>, ClientError> {
-        let asking = async {
-            let mut by_leader = BTreeMap::<_, Vec<_>>::new();
-            for index in partitions {
-                let offline = || {
-                    Refusal::new(
-                        ErrorCode::LeaderNotAvailable,
-                        format!("{topic}-{index} has no leader; `ringwake cluster status` says why"),
-                    )
-                };
-                let (leader, epoch) = self.leader(topic, index).ok_or_else(offline)?;
-                let wanted = ListOffsetsPartition::default().with_partition_index(index).with_timestamp(timestamp);
-                by_leader.entry(leader).or_default().push(wanted.with_current_leader_epoch(epoch.0));
-            }
-            let answers =
-                try_join_all(by_leader.into_iter().map(|(leader, wanted)| self.ask_leader(leader, topic, wanted)));
-            Ok(answers.await?.into_iter().flatten().collect::<BTreeMap<_, _>>().into_values().collect())
-        };
+        let asking =
+            async {
+                let (mut by_leader, is_stable) = (BTreeMap::<_, Vec<_>>::new(), timestamp == LAST_STABLE);
+                for index in partitions {
+                    let offline = || {
+                        Refusal::new(
+                            ErrorCode::LeaderNotAvailable,
+                            format!("{topic}-{index} has no leader; `ringwake cluster status` says why"),
+                        )
+                    };
+                    let (leader, epoch) = self.leader(topic, index).ok_or_else(offline)?;
+                    let wanted = ListOffsetsPartition::default()
+                        .with_partition_index(index)
+                        .with_timestamp(if is_stable { LATEST } else { timestamp });
+                    by_leader.entry(leader).or_default().push(wanted.with_current_leader_epoch(epoch.0));
+                }
+                let answers = try_join_all(
+                    by_leader.into_iter().map(|(leader, wanted)| self.ask_leader(leader, topic, wanted, is_stable)),
+                );
+                Ok(answers.await?.into_iter().flatten().collect::<BTreeMap<_, _>>().into_values().collect())
+            };
         let outcome: Result<_, ClientError> = asking.await;
         if outcome.is_err() {
             self.ask_another();
@@ -77,9 +83,13 @@ impl Cluster {
         leader: NodeId,
         topic: &str,
         wanted: Vec<ListOffsetsPartition>,
+        is_stable: bool,
     ) -> Result<Vec<(i32, (Offset, Epoch))>, ClientError> {
         let topics = vec![ListOffsetsTopic::default().with_name(topic_name(topic)).with_partitions(wanted.clone())];
-        let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(topics);
+        let request = ListOffsetsRequest::default()
+            .with_replica_id(BrokerId(-1))
+            .with_isolation_level(is_stable.into())
+            .with_topics(topics);
         let answer = self.ask(self.address(leader)?, METADATA_TIMEOUT * 4, |_| request.clone()).await?;
         let found = answer.topics.iter().flat_map(|topic| &topic.partitions);
         let found: BTreeMap<_, _> = found.map(|found| (found.partition_index, found)).collect();

@@ -43,18 +43,19 @@ impl Api for ApiVersionsRequest {
             // The address that the client has for a broker now leads to another.
             return refuse(ErrorCode::RebootstrapRequired);
         }
-        let supported = FEATURES.map(|(name, level)| {
+        let features = FEATURES.into_iter().chain([("transaction.version", shard.config.transactions.version)]);
+        let supported = features.clone().map(|(name, level)| {
             SupportedFeatureKey::default().with_name(name.into()).with_min_version(level).with_max_version(level)
         });
-        let finalized = FEATURES.map(|(name, level)| {
+        let finalized = features.map(|(name, level)| {
             FinalizedFeatureKey::default()
                 .with_name(name.into())
                 .with_min_version_level(level)
                 .with_max_version_level(level)
         });
         advertised()
-            .with_supported_features(supported.into())
-            .with_finalized_features(finalized.into())
+            .with_supported_features(supported.collect())
+            .with_finalized_features(finalized.collect())
             .with_finalized_features_epoch(shard.image().version as i64)
     }
 }

@@ -13,7 +13,8 @@ use uuid::Uuid;
 
 use super::{ask, client, identity};
 use crate::api::{Api, Context, error_fields};
-use crate::groups::{AWAY, Access, Assignor, Heartbeat, JOINING, MAX_ID_BYTES, by_topic};
+use crate::groups::{AWAY, Access, Assignor, Heartbeat, JOINING, by_topic};
+use crate::internal::MAX_ID_BYTES;
 
 impl Api for ConsumerGroupHeartbeatRequest {
     const SERVED: RangeInclusive<i16> = 0..=1;

@@ -1,4 +1,4 @@
-//! FindCoordinator, which also creates the topic of the groups on first use.
+//! FindCoordinator, which also creates the internal topics on first use.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use ringwake_wire::{ErrorCode, Refusal};
 
 use crate::api::topics::create_topics;
 use crate::api::{Api, Context, error_fields};
-use crate::groups;
+use crate::internal::Internal;
 
 const GROUP: i8 = 0;
 const TRANSACTION: i8 = 1;
@@ -28,19 +28,26 @@ impl Api for FindCoordinatorRequest {
             (context.rights(), if self.key_type == TRANSACTION { Kind::TransactionalId } else { Kind::Group });
         let check = |key: &str| rights.check(Operation::Describe, kind, key);
         let keys = if version >= BATCHED_FROM { &self.coordinator_keys[..] } else { std::slice::from_ref(&self.key) };
-        let refusal = match self.key_type {
-            _ if keys.iter().all(|key| check(key).is_err()) => ErrorCode::CoordinatorNotAvailable.into(),
-            GROUP => Refusal::new(ErrorCode::CoordinatorNotAvailable, create_topic(context).await),
-            TRANSACTION | SHARE => {
-                Refusal::new(ErrorCode::CoordinatorNotAvailable, "Ringwake has no transactions or share groups")
+        let internal = match self.key_type {
+            _ if keys.iter().all(|key| check(key).is_err()) => Err(ErrorCode::CoordinatorNotAvailable.into()),
+            GROUP => Ok(Internal::Groups),
+            TRANSACTION => Ok(Internal::Transactions),
+            SHARE => Err(Refusal::new(ErrorCode::CoordinatorNotAvailable, "Ringwake has no share groups")),
+            _ => Err(Refusal::new(ErrorCode::InvalidRequest, "there is no such kind of coordinator")),
+        };
+        let refusal = match &internal {
+            Ok(internal) => {
+                Refusal::new(ErrorCode::CoordinatorNotAvailable, create_internal_topic(context, internal.name()).await)
             }
-            _ => Refusal::new(ErrorCode::InvalidRequest, "there is no such kind of coordinator"),
+            Err(refusal) => refusal.clone(),
         };
         let image = context.shard.image();
         let find = |key: StrBytes| {
-            let leader = groups::partition_for(&image, &key)
-                .filter(|_| self.key_type == GROUP && check(&key).is_ok())
-                .and_then(|id| image.partition(id)?.1.leader);
+            let leader = internal
+                .as_ref()
+                .ok()
+                .filter(|_| check(&key).is_ok())
+                .and_then(|internal| image.partition(internal.partition_for(&image, &key)?)?.1.leader);
             let found =
                 leader.and_then(|leader| Some((leader, image.brokers[&leader].listeners.get(&*context.listener)?)));
             let (code, message) = error_fields(&check(&key).and(found.ok_or_else(|| refusal.clone())));
@@ -66,13 +73,13 @@ impl Api for FindCoordinatorRequest {
     }
 }
 
-/// Gives what to say if a group then has no coordinator.
-async fn create_topic(context: &Context) -> String {
-    if context.shard.image().topic_named(groups::TOPIC).is_none() {
-        let new = vec![create_topics::with_defaults(context, groups::TOPIC)];
+/// Gives what to say if a key then has no coordinator.
+pub async fn create_internal_topic(context: &Context, name: &str) -> String {
+    if context.shard.image().topic_named(name).is_none() {
+        let new = vec![create_topics::with_defaults(context, name)];
         if let Some(Err(refusal)) = create_topics::create(context, new, false, CREATION_WAIT).await.pop() {
-            return format!("cannot create {}: {}", groups::TOPIC, refusal.reason);
+            return format!("cannot create {name}: {}", refusal.reason);
         }
     }
-    format!("the group's partition of {} has no leader", groups::TOPIC)
+    format!("its partition of {name} has no leader")
 }

@@ -8,7 +8,8 @@ use ringwake_wire::{ErrorCode, Refusal};
 
 use super::{ask_and_wait, check_named, client, identity};
 use crate::api::{Api, Context};
-use crate::groups::{Join, MAX_ID_BYTES, Terms};
+use crate::groups::{Join, Terms};
+use crate::internal::MAX_ID_BYTES;
 
 const LEARNS_ID_FROM: i16 = 4;
 const NULL_PROTOCOL_FROM: i16 = 7;

@@ -13,16 +13,22 @@ mod offset_commit;
 mod offset_delete;
 mod offset_fetch;
 mod sync_group;
+mod txn_offset_commit;
 
 use kafka_protocol::protocol::StrBytes;
 use ringwake_controller::acl::{Kind, Operation};
+use ringwake_runtime::sleep;
 use ringwake_runtime::sync::race;
-use ringwake_runtime::{sleep, spawn};
 use ringwake_wire::{ErrorCode, Refusal};
+use std::sync::Arc;
+
+pub use find_coordinator::create_internal_topic;
 
 use super::Context;
+use super::routing::at_coordinator;
 use crate::connection::PATIENCE;
-use crate::groups::{self, Access, Client, Group, Identity, MAX_ID_BYTES, Turn, Waiter};
+use crate::groups::{Access, Client, Group, Identity, Turn, Waiter};
+use crate::internal::{Internal, MAX_ID_BYTES};
 
 /// What a waiting request may keep while others wait for memory.
 const SMALL_REQUEST_BYTES: usize = 16 << 10;
@@ -90,12 +96,9 @@ async fn send<R: Send + 'static>(
     if group_id.len() > MAX_ID_BYTES {
         return Err(Refusal::new(ErrorCode::InvalidGroupId, format!("a group's id may have {MAX_ID_BYTES} bytes")));
     }
-    let (image, group_id) = (context.shard.image(), group_id.to_owned());
-    let id = groups::partition_for(&image, &group_id).ok_or(ErrorCode::NotCoordinator)?;
-    let owner = image.partition(id).and_then(|(_, state)| image.shard_of(state, context.shard.config.node));
-    let answer = context.shard.mesh.call(owner.ok_or(ErrorCode::NotCoordinator)?, move |shard, reply| {
-        let shard = shard.clone();
-        spawn(async move { reply.send(shard.serve_group(id, &group_id, access, request).await) }).detach();
-    });
-    answer.await.unwrap_or(Err(ErrorCode::NotCoordinator.into()))
+    let group_id: Arc<str> = group_id.into();
+    at_coordinator(context, Internal::Groups, &group_id.clone(), async move |shard, id| {
+        shard.serve_group(id, &group_id, access, request).await
+    })
+    .await
 }

@@ -23,27 +23,50 @@ impl Api for OffsetCommitRequest {
     const SERVED: RangeInclusive<i16> = 2..=10;
 
     async fn answer(self, context: &Context, version: i16) -> OffsetCommitResponse {
-        let request = Arc::new(self);
-        let (sent, rights) = (request.clone(), context.rights());
-        let outcomes = ask(context, &request.group_id, (Operation::Read, Access::Write), move |group, turn| {
-            Ok(commit(&sent, &rights, group, turn, version))
-        })
-        .await;
-        let mut outcomes = outcomes.map(Vec::into_iter).map_err(|refusal| refusal.kind());
-        let mut next_error = || outcomes.as_mut().map_or_else(|error| Some(*error), |outcomes| outcomes.next()?.err());
-        let topics = request.topics.iter().filter(|topic| !topic.partitions.is_empty()).map(|topic| {
-            let partitions = topic.partitions.iter().map(|partition| {
-                OffsetCommitResponsePartition::default()
-                    .with_partition_index(partition.partition_index)
-                    .with_error_code(next_error().map_or(0, |error| error.code()))
-            });
-            OffsetCommitResponseTopic::default()
-                .with_name(topic.name.clone())
-                .with_topic_id(topic.topic_id)
-                .with_partitions(partitions.collect())
-        });
-        OffsetCommitResponse::default().with_topics(topics.collect())
+        let (knows_epochs, by_id) = (version >= MEMBER_EPOCHS_FROM, version >= TOPIC_IDS_FROM);
+        commit_all(context, self, Access::Write, Terms { knows_epochs, by_id }).await
     }
+}
+
+/// What the request's version says of it.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    pub knows_epochs: bool,
+    pub by_id: bool,
+}
+
+pub(super) async fn commit_all(
+    context: &Context,
+    request: OffsetCommitRequest,
+    access: Access,
+    terms: Terms,
+) -> OffsetCommitResponse {
+    let request = Arc::new(request);
+    let (sent, rights) = (request.clone(), context.rights());
+    let committing = ask(context, &request.group_id, (Operation::Read, access), move |group, turn| {
+        Ok(commit(&sent, &rights, group, turn, terms))
+    });
+    respond(&request, committing.await.map_err(|refusal| refusal.kind()))
+}
+
+pub(super) fn respond(
+    request: &OffsetCommitRequest,
+    outcomes: Result<Vec<Result<(), ErrorCode>>, ErrorCode>,
+) -> OffsetCommitResponse {
+    let mut outcomes = outcomes.map(Vec::into_iter);
+    let mut next_error = || outcomes.as_mut().map_or_else(|error| Some(*error), |outcomes| outcomes.next()?.err());
+    let topics = request.topics.iter().filter(|topic| !topic.partitions.is_empty()).map(|topic| {
+        let partitions = topic.partitions.iter().map(|partition| {
+            OffsetCommitResponsePartition::default()
+                .with_partition_index(partition.partition_index)
+                .with_error_code(next_error().map_or(0, |error| error.code()))
+        });
+        OffsetCommitResponseTopic::default()
+            .with_name(topic.name.clone())
+            .with_topic_id(topic.topic_id)
+            .with_partitions(partitions.collect())
+    });
+    OffsetCommitResponse::default().with_topics(topics.collect())
 }
 
 fn commit(
@@ -51,12 +74,11 @@ fn commit(
     rights: &Rights,
     group: &mut Group,
     turn: &mut Turn<'_>,
-    version: i16,
+    Terms { knows_epochs, by_id }: Terms,
 ) -> Vec<Result<(), ErrorCode>> {
     let (image, mut wanted) = (turn.image, vec![]);
     for named in &request.topics {
-        let topic =
-            rights.topic(Operation::Read, image, &named.name, (version >= TOPIC_IDS_FROM).then_some(named.topic_id));
+        let topic = rights.topic(Operation::Read, image, &named.name, by_id.then_some(named.topic_id));
         wanted.extend(named.partitions.iter().map(|given| {
             topic?.partition(given.partition_index).ok_or(ErrorCode::UnknownTopicOrPartition)?;
             Ok((topic?, given))
@@ -68,8 +90,7 @@ fn commit(
         .map(|(topic, given)| PartitionId { topic: topic.id, index: given.partition_index })
         .collect();
     let who = identity(&request.member_id, &request.group_instance_id);
-    let allowed =
-        group.check_commit(turn, &who, request.generation_id_or_member_epoch, &ids, version >= MEMBER_EPOCHS_FROM);
+    let allowed = group.check_commit(turn, &who, request.generation_id_or_member_epoch, &ids, knows_epochs);
     let sizes = wanted.iter().flatten().map(|(topic, given)| {
         RECORD_BYTES
             + request.group_id.len()

@@ -24,15 +24,23 @@ const GROUP_ERROR_FROM: i16 = 2;
 const BATCHED_FROM: i16 = 8;
 const TOPIC_IDS_FROM: i16 = 10;
 
+#[derive(Clone, Copy)]
+struct Terms {
+    by_id: bool,
+    /// Whether to refuse an offset that an open transaction may yet change.
+    stable_only: bool,
+}
+
 impl Api for OffsetFetchRequest {
     const SERVED: RangeInclusive<i16> = 1..=10;
     const ANSWER_MAY_BE_LARGE: bool = true;
 
     async fn answer(self, context: &Context, version: i16) -> OffsetFetchResponse {
+        let terms = Terms { by_id: version >= TOPIC_IDS_FROM, stable_only: self.require_stable };
         if version >= BATCHED_FROM {
             let mut groups = vec![];
             for wanted in distinct(self.groups, |group| group.group_id.clone()) {
-                groups.push(fetch(context, wanted, version).await);
+                groups.push(fetch(context, wanted, terms).await);
             }
             return OffsetFetchResponse::default().with_groups(groups);
         }
@@ -44,10 +52,9 @@ impl Api for OffsetFetchRequest {
             }))
         });
         let wanted = OffsetFetchRequestGroup::default().with_group_id(self.group_id).with_topics(topics);
-        let mut found = fetch(context, wanted.clone(), version).await;
+        let mut found = fetch(context, wanted.clone(), terms).await;
         if found.error_code != 0 && version < GROUP_ERROR_FROM {
-            found.topics =
-                look_up(&Group::default(), &context.rights(), &context.shard.image(), wanted.topics, version);
+            found.topics = look_up(&Group::default(), &context.rights(), &context.shard.image(), wanted.topics, terms);
             found
                 .topics
                 .iter_mut()
@@ -69,13 +76,13 @@ impl Api for OffsetFetchRequest {
     }
 }
 
-async fn fetch(context: &Context, wanted: OffsetFetchRequestGroup, version: i16) -> OffsetFetchResponseGroup {
+async fn fetch(context: &Context, wanted: OffsetFetchRequestGroup, terms: Terms) -> OffsetFetchResponseGroup {
     let OffsetFetchRequestGroup { group_id, member_id, member_epoch, topics, .. } = wanted;
     let rights = context.rights();
     let outcome: Result<_, Refusal> =
         ask(context, &group_id, (Operation::Describe, Access::Read), move |group, turn| {
             group.check_fetch(member_id.as_deref(), member_epoch)?;
-            Ok(look_up(group, &rights, turn.image, topics, version))
+            Ok(look_up(group, &rights, turn.image, topics, terms))
         })
         .await;
     OffsetFetchResponseGroup::default()
@@ -90,7 +97,7 @@ fn look_up(
     rights: &Rights,
     image: &Image,
     wanted: Option<Vec<OffsetFetchRequestTopics>>,
-    version: i16,
+    terms: Terms,
 ) -> Vec<OffsetFetchResponseTopics> {
     let wanted = wanted.unwrap_or_else(|| {
         let all = group.offsets.partitions(image).into_iter().filter(|(name, _)| rights.may_see(name)).map(
@@ -106,16 +113,14 @@ fn look_up(
     // An offset is given once, since its metadata could make the answer far larger than the request.
     let mut given = BTreeSet::new();
     let topics = wanted.into_iter().map(|wanted| {
-        let topic = rights.topic(
-            Operation::Describe,
-            image,
-            &wanted.name,
-            (version >= TOPIC_IDS_FROM).then_some(wanted.topic_id),
-        );
+        let topic = rights.topic(Operation::Describe, image, &wanted.name, terms.by_id.then_some(wanted.topic_id));
         let partitions = wanted.partition_indexes.iter().filter_map(|index| {
             let answer =
                 OffsetFetchResponsePartitions::default().with_partition_index(*index).with_committed_offset(-1);
             match topic.map(|topic| group.offsets.get(image, &topic.name, *index)) {
+                _ if terms.stable_only && topic.is_ok_and(|topic| group.offsets.is_pending(&topic.name, *index)) => {
+                    Some(answer.with_error_code(ErrorCode::UnstableOffsetCommit.code()))
+                }
                 Ok(Some(found)) => (found.metadata.is_empty() || given.insert((found.topic, *index))).then(|| {
                     answer
                         .with_committed_offset(found.offset.0)

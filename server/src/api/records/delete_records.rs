@@ -10,7 +10,7 @@ use ringwake_wire::{ErrorCode, Offset};
 
 use crate::api::routing::{route, scatter_each};
 use crate::api::{Api, Context, admin_timeout, error_code};
-use crate::groups;
+use crate::internal::Internal;
 use crate::shard::Shard;
 
 impl Api for DeleteRecordsRequest {
@@ -19,7 +19,7 @@ impl Api for DeleteRecordsRequest {
     async fn answer(self, context: &Context, _: i16) -> DeleteRecordsResponse {
         let (image, deadline, mut items) = (context.shard.image(), now() + admin_timeout(self.timeout_ms), vec![]);
         for wanted in &self.topics {
-            let topic = if **wanted.name == *groups::TOPIC {
+            let topic = if Internal::named(&wanted.name).is_some() {
                 Err(ErrorCode::InvalidTopicException)
             } else {
                 context.rights().topic(Operation::Delete, &image, &wanted.name, None)

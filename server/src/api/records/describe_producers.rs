@@ -49,7 +49,8 @@ async fn producers(shard: Rc<Shard>, id: PartitionId, (): ()) -> Result<Vec<Prod
             .with_producer_epoch(state.epoch.into())
             .with_last_sequence(state.last_sequence)
             .with_last_timestamp(state.last_timestamp)
-            .with_coordinator_epoch(-1)
+            .with_coordinator_epoch(history.producers.last_ended(state.id).map_or(-1, |serial| serial.0))
+            .with_current_txn_start_offset(history.transactions.open().get(&state.id).map_or(-1, |open| open.first.0))
     });
     Ok(states.collect())
 }

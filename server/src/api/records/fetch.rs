@@ -14,6 +14,7 @@ use ringwake_controller::acl::Operation;
 use ringwake_controller::quota::Direction;
 use ringwake_runtime::sync::Charge;
 use ringwake_runtime::{now, spawn, timeout_at};
+use ringwake_wire::batch::Entry;
 use ringwake_wire::codec::{Envelope, text};
 use ringwake_wire::compression::Codec;
 use ringwake_wire::fetch_response::{Fetched, FetchedPartition, FetchedTopic};
@@ -25,10 +26,9 @@ use crate::api::{Answer, Context, PendingAnswer};
 use crate::connection::PATIENCE;
 use crate::policy::Policy;
 use crate::quotas::BURST_SECONDS;
-use crate::shard::{Read, ReadOutcome, Reader, Watcher};
+use crate::shard::{Isolation, Read, ReadOutcome, Reader, Watcher};
 
 pub const SERVED: RangeInclusive<i16> = 4..=18;
-const READ_COMMITTED: i8 = 1;
 const ZSTD_FROM: i16 = 10;
 const RACKS_FROM: i16 = 11;
 const HINTS_FROM: i16 = 16;
@@ -49,7 +49,7 @@ pub fn answer(context: Context, envelope: Envelope) -> PendingAnswer {
             Ok(mut session) => {
                 let (outcomes, memory) = read_enough(&context, &request, &session.wanted, version).await;
                 let fetched =
-                    respond(&context, &mut session, outcomes, request.isolation_level == READ_COMMITTED, version);
+                    respond(&context, &mut session, outcomes, Isolation::of_level(request.isolation_level), version);
                 session.keep(&context);
                 (fetched, Some(memory))
             }
@@ -87,7 +87,7 @@ async fn read_enough(
     };
     let reads: Reads = wanted.iter().map(plan).collect();
     let reader: Reader = (version >= RACKS_FROM).then(|| request.rack_id.clone());
-    let began = now();
+    let (began, isolation) = (now(), Isolation::of_level(request.isolation_level));
     let deadline = began + Duration::from_millis(request.max_wait_ms.max(0) as u64);
     loop {
         shard.budgets.responses.wait_for_room().await;
@@ -96,13 +96,15 @@ async fn read_enough(
         let mut memory = shard.budgets.responses.charge(max_bytes);
         let reader = reader.clone();
         let reading = scatter(context, reads.clone(), move |shard, reads, reply| {
-            spawn(shard.clone().read(reads, max_bytes, reader).map(|outcomes| reply.send(outcomes))).detach();
+            spawn(shard.clone().read(reads, max_bytes, reader, isolation).map(|outcomes| reply.send(outcomes)))
+                .detach();
         });
         let mut outcomes = reading.await;
         let bytes = trim(&reads, &mut outcomes, max_bytes);
         let has_more = |(read, outcome): (&Result<(Route, Read), _>, &Result<ReadOutcome, _>)| match (read, outcome) {
             (Ok((_, read)), Ok(outcome)) if outcome.preferred_replica.is_none() => {
-                outcome.entries.last().map_or(read.offset, |last| last.end()) < outcome.high_watermark
+                outcome.entries.last().map_or(read.offset, |last| last.end())
+                    < isolation.readable_end(outcome.high_watermark, outcome.last_stable)
             }
             _ => true,
         };
@@ -132,6 +134,8 @@ fn trim(reads: &Reads, outcomes: &mut Outcomes<ReadOutcome>, max_bytes: usize) -
             fits
         });
         outcome.entries.truncate(fitting.count());
+        let end = outcome.entries.last().map(Entry::end);
+        outcome.aborted.retain(|(_, first)| Some(*first) < end);
     }
     total
 }
@@ -151,7 +155,7 @@ fn respond(
     context: &Context,
     session: &mut Session,
     outcomes: Outcomes<ReadOutcome>,
-    reads_committed: bool,
+    isolation: Isolation,
     version: i16,
 ) -> Fetched {
     let image = context.shard.image();
@@ -164,23 +168,28 @@ fn respond(
         let (index, outcome) = (wanted.index, outcomes.next().expect("one for each").and_then(readable));
         let told = std::mem::replace(
             &mut wanted.told,
-            outcome.as_ref().ok().map(|outcome| (outcome.high_watermark, outcome.log_start)),
+            outcome.as_ref().ok().map(|outcome| [outcome.high_watermark, outcome.last_stable, outcome.log_start]),
         );
         let partition = match outcome {
-            Ok(ReadOutcome { high_watermark, log_start, preferred_replica, entries, .. }) => FetchedPartition {
-                index,
-                error_code: 0,
-                lists_aborted: reads_committed,
-                high_watermark,
-                log_start,
-                preferred_replica,
-                current_leader: None,
-                entries,
-            },
+            Ok(ReadOutcome { high_watermark, last_stable, log_start, preferred_replica, entries, aborted, .. }) => {
+                FetchedPartition {
+                    index,
+                    error_code: 0,
+                    aborted: (isolation == Isolation::Committed).then_some(aborted),
+                    last_stable,
+                    high_watermark,
+                    log_start,
+                    preferred_replica,
+                    current_leader: None,
+                    entries,
+                }
+            }
             Err(refusal) => FetchedPartition {
                 index,
                 error_code: refusal.code,
-                lists_aborted: matches!(refusal.kind(), ErrorCode::UnknownTopicOrPartition | ErrorCode::UnknownTopicId),
+                aborted: matches!(refusal.kind(), ErrorCode::UnknownTopicOrPartition | ErrorCode::UnknownTopicId)
+                    .then(Vec::new),
+                last_stable: Offset(-1),
                 high_watermark: Offset(-1),
                 log_start: Offset(-1),
                 preferred_replica: None,

@@ -26,7 +26,7 @@ pub struct Wanted {
     pub index: i32,
     pub read: Read,
     /// The high watermark and the log's start that the client was last given.
-    pub told: Option<(Offset, Offset)>,
+    pub told: Option<[Offset; 3]>,
 }
 
 pub struct Session {

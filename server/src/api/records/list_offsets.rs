@@ -13,7 +13,7 @@ use ringwake_wire::{Epoch, ErrorCode, Offset, PartitionId, Refusal};
 use crate::api::parse_each;
 use crate::api::routing::{route, scatter_each};
 use crate::api::{Api, Context};
-use crate::shard::Shard;
+use crate::shard::{Isolation, Shard};
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
@@ -54,7 +54,15 @@ impl Api for ListOffsetsRequest {
                 context.rights().topic(Operation::Describe, &image, name, None),
                 partition.partition_index,
             )?;
-            Ok((route, (Epoch(partition.current_leader_epoch), partition.timestamp, *self.replica_id)))
+            Ok((
+                route,
+                (
+                    Epoch(partition.current_leader_epoch),
+                    partition.timestamp,
+                    *self.replica_id,
+                    Isolation::of_level(self.isolation_level),
+                ),
+            ))
         };
         let (keys, items): (Vec<_>, _) =
             parse_each(named, |(name, partition)| (*name, partition.partition_index), parse).into_iter().unzip();
@@ -83,7 +91,7 @@ impl Api for ListOffsetsRequest {
 async fn look_up(
     shard: Rc<Shard>,
     id: PartitionId,
-    (epoch, timestamp, asker): (Epoch, i64, i32),
+    (epoch, timestamp, asker, isolation): (Epoch, i64, i32, Isolation),
 ) -> Result<Option<(Offset, i64, Epoch)>, Refusal> {
     if asker == DEBUGGING_REPLICA {
         let replica = shard.partition(id).ok_or(ErrorCode::NotLeaderOrFollower)?;
@@ -99,8 +107,10 @@ async fn look_up(
     let (latest, epoch) =
         partition.leading().map(|leading| (leading.rules.latest_offset(), leading.rules.epoch())).expect("it leads");
     // Until then an earlier leader may have shown more than this one knows to be committed.
-    let latest = latest.ok_or(ErrorCode::OffsetNotAvailable);
-    let (log, committed) = (&partition.log, partition.log.high_watermark());
+    let log = &partition.log;
+    let committed = isolation.readable_end(log.high_watermark(), log.last_stable());
+    let is_known = latest.is_some() && (isolation == Isolation::Uncommitted || log.knows_transactions());
+    let latest = is_known.then_some(committed).ok_or(ErrorCode::OffsetNotAvailable);
     let found = match timestamp {
         LATEST => return Ok(Some((latest?, NO_TIMESTAMP, epoch))),
         EARLIEST | EARLIEST_LOCAL => {

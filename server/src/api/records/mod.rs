@@ -4,7 +4,6 @@ mod delete_records;
 mod describe_producers;
 pub mod fetch;
 pub mod fetch_session;
-mod init_producer_id;
 mod list_offsets;
 mod offset_for_leader_epoch;
 pub mod produce;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -10,7 +11,7 @@ use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
-use ringwake_controller::acl::Operation;
+use ringwake_controller::acl::{Kind, Operation};
 use ringwake_controller::quota::Direction;
 use ringwake_runtime::{wall_clock_ms, yield_now};
 use ringwake_wire::batch::Batch;
@@ -21,13 +22,16 @@ use ringwake_wire::{ErrorCode, Refusal, restore};
 
 use crate::api::routing::{Hints, route, scatter};
 use crate::api::{Answer, Context, PendingAnswer};
-use crate::groups;
+use crate::internal::{Internal, MAX_ID_BYTES};
 use crate::policy::Policy;
 use crate::shard::{Acks, Appended, Receipt};
+use crate::transactions::Claim;
 
 pub const SERVED: RangeInclusive<i16> = 3..=13;
 const ZSTD_FROM: i16 = 7;
 const HINTS_FROM: i16 = 10;
+const ABORTABLE_FROM: i16 = 11;
+const ADDS_PARTITIONS_FROM: i16 = 12;
 const TOPIC_IDS_FROM: i16 = 13;
 /// Keeps an answer small, however many records were at fault.
 const MAX_CULPRITS: usize = 1000;
@@ -52,6 +56,7 @@ pub async fn dispatch(context: &Context, envelope: Envelope, backing: Backing) -
         return Ok(std::future::ready(Ok(Answer { parts, memory: None })).boxed_local());
     }
     let (image, mut items, mut culprits) = (context.shard.image(), vec![], Culprits::default());
+    let transactional_id = transactional_id(context, &request);
     for data in &mut request.topic_data {
         let topic = context.rights().topic(
             Operation::Write,
@@ -61,7 +66,7 @@ pub async fn dispatch(context: &Context, envelope: Envelope, backing: Backing) -
         );
         for partition in &mut data.partition_data {
             let item = match request.acks {
-                -1..=1 if topic.is_ok_and(|topic| topic.name == groups::TOPIC) => Err(internal_topic()),
+                -1..=1 if topic.is_ok_and(|topic| Internal::named(&topic.name).is_some()) => Err(internal_topic()),
                 -1..=1 => route(context, &image, topic, partition.index),
                 _ => Err(ErrorCode::InvalidRequiredAcks.into()),
             };
@@ -69,10 +74,21 @@ pub async fn dispatch(context: &Context, envelope: Envelope, backing: Backing) -
             let item = item.and_then(|route| {
                 let policy = context.shard.policy(route.id.topic).ok_or(ErrorCode::UnknownTopicOrPartition)?;
                 let blame = |index, reason| culprits.add(items.len(), index, reason);
-                Ok((route, check(&policy, records, backing, version, blame)?))
+                let batch = check(&policy, records, backing, version, blame)?;
+                let claim = |producer| {
+                    let transactional_id =
+                        transactional_id.clone().ok_or(ErrorCode::TransactionalIdAuthorizationFailed)?;
+                    Ok::<_, Refusal>(Claim {
+                        transactional_id,
+                        producer,
+                        adds_partition: version >= ADDS_PARTITIONS_FROM,
+                    })
+                };
+                let claim = batch.transactional_writer().map(claim).transpose()?;
+                Ok((route, (batch, claim)))
             });
             // Decompression may take long, whether or not it succeeds, and the shard has other clients.
-            if !item.as_ref().is_ok_and(|(_, batch)| batch.codec() == Some(Codec::None)) {
+            if !item.as_ref().is_ok_and(|(_, (batch, _))| batch.codec() == Some(Codec::None)) {
                 yield_now().await;
             }
             items.push(item);
@@ -98,6 +114,12 @@ pub async fn dispatch(context: &Context, envelope: Envelope, backing: Backing) -
         }
     });
     Ok(answer.boxed_local())
+}
+
+/// The one that the request names, if the client may write with it.
+fn transactional_id(context: &Context, request: &ProduceRequest) -> Option<Arc<str>> {
+    let id = request.transactional_id.as_ref().filter(|id| id.len() <= MAX_ID_BYTES)?;
+    context.rights().may(Operation::Write, Kind::TransactionalId, id).then(|| id.as_str().into())
 }
 
 pub(super) fn internal_topic() -> Refusal {
@@ -201,9 +223,15 @@ fn respond(
             let hint = hint.map(|(leader, epoch)| {
                 LeaderIdAndEpoch::default().with_leader_id(leader.0.into()).with_leader_epoch(epoch.0)
             });
+            let code = match refusal.kind() {
+                ErrorCode::TransactionAbortable if version < ABORTABLE_FROM => ErrorCode::InvalidTxnState.code(),
+                // Every client retries this one, and takes it for nothing else.
+                ErrorCode::CoordinatorNotAvailable => ErrorCode::NotEnoughReplicas.code(),
+                _ => refusal.code,
+            };
             let message = Some(refusal.reason).filter(|reason| !reason.is_empty()).map(text);
             answer
-                .with_error_code(refusal.code)
+                .with_error_code(code)
                 .with_base_offset(-1)
                 .with_error_message(message)
                 .with_record_errors(culprits.by_place.remove(&place).unwrap_or_default())

@@ -14,7 +14,7 @@ use ringwake_wire::{Offset, Refusal};
 use super::produce::internal_topic;
 use crate::api::routing::{route, scatter_each};
 use crate::api::{Context, admin_timeout};
-use crate::groups;
+use crate::internal::Internal;
 use crate::shard::{Receipt, Shard};
 
 /// Plain batches are checked this many at a time before the shard's other work gets a turn.
@@ -31,7 +31,7 @@ pub async fn restore(
     let cost = cost_bytes(partition.records.as_ref().map_or(0, |records| records.len()), &offsets);
     let _memory = context.shard.budgets.restores.acquire(cost).await;
     let checked = async {
-        if **data.name == *groups::TOPIC {
+        if Internal::named(&data.name).is_some() {
             return Err(internal_topic());
         }
         context.rights().check(Operation::Alter, Kind::Topic, &data.name)?;

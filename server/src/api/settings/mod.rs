@@ -4,6 +4,7 @@ mod alter_configs;
 mod describe_configs;
 mod list_config_resources;
 
+use crate::internal::MAX_ID_BYTES;
 use ringwake_controller::acl::{Kind, Operation};
 use ringwake_controller::decide::check_topic_name;
 use ringwake_controller::settings::Resource;
@@ -12,7 +13,6 @@ use ringwake_wire::{ErrorCode, NodeId, Refusal};
 pub use describe_configs::of_topic;
 
 use super::Context;
-use crate::groups::MAX_ID_BYTES;
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;

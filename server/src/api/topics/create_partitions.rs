@@ -12,7 +12,7 @@ use ringwake_runtime::random;
 use ringwake_wire::{ErrorCode, NodeId, Refusal};
 
 use crate::api::{Api, Context, admin_timeout, error_fields, merge, parse_each};
-use crate::groups;
+use crate::internal::Internal;
 
 impl Api for CreatePartitionsRequest {
     const SERVED: RangeInclusive<i16> = 0..=3;
@@ -38,10 +38,10 @@ impl Api for CreatePartitionsRequest {
 }
 
 fn parse(topic: &CreatePartitionsTopic) -> Result<Growth, Refusal> {
-    if **topic.name == *groups::TOPIC {
+    if Internal::named(&topic.name).is_some() {
         return Err(Refusal::new(
             ErrorCode::InvalidTopicException,
-            "more partitions would part groups from their offsets",
+            "more partitions would part groups and transactional ids from their state",
         ));
     }
     let replicas =

@@ -21,7 +21,7 @@ use crate::api::routing::Outcomes;
 use crate::api::{
     Api, CONTROLLER_TIMEOUT, Context, admin_timeout, error_fields, merge, no_controller, parse_each, settings,
 };
-use crate::groups;
+use crate::internal::Internal;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
@@ -64,18 +64,13 @@ pub fn with_defaults(context: &Context, name: &str) -> NewTopic {
         Layout::Counted { partitions: config.partitions, replication_factor: config.replication_factor },
         Settings::new(),
     );
-    if name == groups::TOPIC {
-        let config = &config.groups;
-        layout = Layout::Counted {
-            partitions: config.topic_partitions,
-            replication_factor: config.topic_replication_factor,
+    if let Some(internal) = Internal::named(name) {
+        let topic = match internal {
+            Internal::Groups => &config.groups.topic,
+            Internal::Transactions => &config.transactions.topic,
         };
-        let own = [
-            ("cleanup.policy", "compact"),
-            ("compression.type", "producer"),
-            ("segment.bytes", &config.topic_segment_bytes),
-        ];
-        settings.extend(own.map(|(name, value)| (name.into(), value.into())));
+        layout = Layout::Counted { partitions: topic.partitions, replication_factor: topic.replication_factor };
+        settings = topic.settings.clone();
     }
     NewTopic { id: TopicId(Uuid::from_u128(random_u128())), name: name.into(), layout, settings }
 }

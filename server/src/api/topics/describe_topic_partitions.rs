@@ -15,7 +15,7 @@ use ringwake_wire::codec::topic_name;
 
 use super::metadata::describe_partition;
 use crate::api::{Api, Context};
-use crate::groups;
+use crate::internal::Internal;
 
 const MAX_PAGE_PARTITIONS: i32 = 2000;
 
@@ -76,7 +76,10 @@ impl Api for DescribeTopicPartitionsRequest {
             let end = skipped + partitions.len();
             room -= partitions.len();
             response.topics.push(
-                answer.with_topic_id(topic.id.0).with_is_internal(*name == groups::TOPIC).with_partitions(partitions),
+                answer
+                    .with_topic_id(topic.id.0)
+                    .with_is_internal(Internal::named(name).is_some())
+                    .with_partitions(partitions),
             );
             if end < topic.partitions.len() {
                 return response.with_next_cursor(cursor(end));

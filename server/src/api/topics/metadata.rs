@@ -17,7 +17,7 @@ use ringwake_wire::{ErrorCode, NodeId};
 use super::create_topics;
 use crate::api::routing::{named_controller, reachable_brokers};
 use crate::api::{Api, Context};
-use crate::groups;
+use crate::internal::Internal;
 
 /// The answer waits this long for a topic that it creates, and otherwise tells the client to ask again.
 const CREATION_WAIT: Duration = Duration::from_secs(1);
@@ -120,7 +120,7 @@ fn describe(context: &Context, image: &Image, topic: &Topic) -> MetadataResponse
     MetadataResponseTopic::default()
         .with_name(Some(topic_name(&topic.name)))
         .with_topic_id(topic.id.0)
-        .with_is_internal(topic.name == groups::TOPIC)
+        .with_is_internal(Internal::named(&topic.name).is_some())
         .with_partitions(partitions.collect())
 }
 
