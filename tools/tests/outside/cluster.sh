@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Sourced: three brokers on loopback, whether Kafka's or Ringwake's. DIR/NODE/ holds each one's server.properties,
-# data, log and pid.
+# command, data, log and pid.
 
 # cluster_configure DIR PORT [KEY=VALUE...], where {node} in a value stands for the node's id.
 cluster_configure() {
@@ -34,9 +34,8 @@ cluster_run() {
     local dir=$1 port=$2 node deadline=$((SECONDS + 180))
     shift 2
     for node in 1 2 3; do
-        "$@" "$dir/$node/server.properties" </dev/null >>"$dir/$node/log" 2>&1 &
-        echo $! >"$dir/$node/pid"
-        disown
+        printf '%s\n' "$@" >"$dir/$node/command"
+        node_start "$dir/$node"
     done
     for node in 1 2 3; do
         until (($(brokers_listed $((port + node - 1))) == 3)); do
@@ -59,17 +58,29 @@ cluster_is_running() {
 
 # cluster_kill DIR: returns once the ports are free.
 cluster_kill() {
-    local home pid
-    for home in "$1"/[123]; do
-        [[ -f $home/pid ]] || continue
-        pid=$(<"$home/pid")
-        # The id may since have gone to another process.
-        if grep -qsF "$home/server.properties" "/proc/$pid/cmdline"; then
-            kill -KILL "$pid"
-            while (($(find "/proc/$pid/task" -mindepth 1 -maxdepth 1 2>/dev/null | wc -l) > 1)); do sleep 0.05; done
-        fi
-        rm "$home/pid"
-    done
+    local home
+    for home in "$1"/[123]; do node_kill "$home" || true; done
+}
+
+# node_start DIR/NODE: runs the command that cluster_run was given.
+node_start() {
+    local command
+    mapfile -t command <"$1/command"
+    "${command[@]}" "$1/server.properties" </dev/null >>"$1/log" 2>&1 &
+    echo $! >"$1/pid"
+    disown
+}
+
+# node_kill DIR/NODE: fails if the broker had ended already.
+node_kill() {
+    local pid
+    [[ -f $1/pid ]] || return 1
+    pid=$(<"$1/pid")
+    rm "$1/pid"
+    # The id may since have gone to another process.
+    grep -qsF "$1/server.properties" "/proc/$pid/cmdline" || return 1
+    kill -KILL "$pid"
+    while (($(find "/proc/$pid/task" -mindepth 1 -maxdepth 1 2>/dev/null | wc -l) > 1)); do sleep 0.05; done
 }
 
 # brokers_listed PORT: how many brokers a version 0 Metadata answer names, or 0 if none comes.

@@ -7,7 +7,7 @@ here=$(dirname "$(readlink -f "$0")")
 # shellcheck source=tools/tests/outside/paths.sh
 source "$here/paths.sh"
 
-# Apache Kafka's client, tools and server.
+# Apache Kafka's client, tools, server, Streams and Connect.
 install_jars() {
     mvn -q -B -f "$here/pom.xml" dependency:copy-dependencies -DincludeScope=runtime -DoutputDirectory="$outside/jars"
 }

@@ -11,12 +11,16 @@ source "$here/paths.sh"
 source "$here/cluster.sh"
 
 start() {
-    local dir=$1 port=$2 java node formatting=()
+    local dir=$1 port=$2 java node setting features=() formatting=()
     read -ra java <<<"java $JAVA_FLAGS -Xmx1G -Dlog4j2.level=WARN"
     "$here/install.sh" jars
     cluster_configure "$@"
+    # What is a setting to Ringwake is a feature of the storage to Kafka.
+    for setting; do
+        if [[ $setting == transaction.version=* ]]; then features=(--feature "$setting"); fi
+    done
     for node in 1 2 3; do
-        "${java[@]}" kafka.tools.StorageTool format --cluster-id b3V0c2lkZS1jbGllbnRzIQ \
+        "${java[@]}" kafka.tools.StorageTool format --cluster-id b3V0c2lkZS1jbGllbnRzIQ "${features[@]}" \
             --config "$dir/$node/server.properties" >"$dir/$node/log" 2>&1 &
         formatting+=($!)
     done

@@ -20,7 +20,7 @@ import org.apache.kafka.common.serialization.ByteArraySerializer;
 /** The steps that workflows share. */
 final class Cluster {
   final Admin admin;
-  private final String bootstrap;
+  final String bootstrap;
 
   Cluster(String bootstrap) {
     this.bootstrap = bootstrap;
@@ -71,12 +71,17 @@ final class Cluster {
 
   /** All of partition 0, by offset. */
   Map<Long, Entry> read(String topic, String rack) throws Exception {
-    long last = bounds(topic).get(1) - 1;
+    return read(topic, Map.of("client.rack", rack));
+  }
+
+  Map<Long, Entry> read(String topic, Map<String, ?> settings) throws Exception {
+    var place = new TopicPartition(topic, 0);
+    long end = bounds(topic).get(1);
     Map<Long, Entry> found = new TreeMap<>();
     Instant deadline = Instant.now().plus(Checks.DEADLINE);
-    try (var consumer = consumer(Map.of("client.rack", rack))) {
-      consumer.assign(List.of(new TopicPartition(topic, 0)));
-      while (!found.containsKey(last) && Instant.now().isBefore(deadline)) {
+    try (var consumer = consumer(settings)) {
+      consumer.assign(List.of(place));
+      while (consumer.position(place) < end && Instant.now().isBefore(deadline)) {
         consumer.poll(Duration.ofMillis(100)).forEach(record -> found.put(record.offset(), Entry.of(record)));
       }
     }

@@ -9,6 +9,8 @@ import re
 import subprocess
 import sys
 
+import confluent_kafka as rd
+
 from checks import DEADLINE_S, eventually, expect, run
 
 # What each of Kafka's bin/kafka-NAME.sh runs.
@@ -24,6 +26,7 @@ CLASSES = {
     "metadata-quorum": "MetadataQuorumCommand",
     "reassign-partitions": "reassign.ReassignPartitionsCommand",
     "topics": "TopicCommand",
+    "transactions": "TransactionsCommand",
 }
 
 
@@ -164,6 +167,35 @@ def reassignment(name: str) -> None:
     eventually([], throttles)
 
 
+def transactions(name: str) -> None:
+    tool(f"topics --create --topic {name}")
+    # No tool leaves a transaction open.
+    settings = {"transactional.id": name, "transaction.timeout.ms": 600_000, "log_level": 3}
+    producer = rd.Producer({"bootstrap.servers": sys.argv[1], **settings})
+    producer.init_transactions(DEADLINE_S)
+    producer.begin_transaction()
+    producer.produce(name, b"open")
+    expect(0, producer.flush(DEADLINE_S))
+
+    def described(*names: str) -> list[tuple[str, ...]]:
+        return columns(tool(f"transactions describe --transactional-id {name}"), *names)
+
+    def producers() -> list[tuple[str, ...]]:
+        lines = tool(f"transactions describe-producers --topic {name} --partition 0")
+        return columns(lines, "ProducerId", "LastSequence", "CurrentTransactionStartOffset")
+
+    listed = columns(tool("transactions list"), "TransactionalId", "ProducerId", "TransactionState")
+    ((producer_id, state),) = (row[1:] for row in listed if row[0] == name)
+    expect("Ongoing", state)
+    expect([(producer_id, "600000", f"{name}-0")], described("ProducerId", "TransactionTimeoutMs", "TopicPartitions"))
+    expect([(producer_id, "0", "0")], producers())
+    # With no time allowed it is a suspect, which only its coordinator's answer clears.
+    expect([], columns(tool(f"transactions find-hanging --topic {name} --max-transaction-timeout 0"), "Topic"))
+    producer.commit_transaction(DEADLINE_S)
+    eventually([("CompleteCommit",)], lambda: described("TransactionState"))
+    expect([(producer_id, "0", "None")], producers())
+
+
 def quorum(_: str) -> None:
     status = dict(line.split(": ", 1) for line in tool("metadata-quorum describe --status"))
     expect([1, 2, 3], sorted(voter["id"] for voter in json.loads(status["CurrentVoters"])))
@@ -173,5 +205,5 @@ def quorum(_: str) -> None:
 
 
 if __name__ == "__main__":
-    workflows = (reassignment, groups, configs, topics, records, quorum)
+    workflows = (reassignment, groups, configs, topics, records, transactions, quorum)
     run("kafka-tools", {workflow.__name__: workflow for workflow in workflows})

@@ -1,5 +1,6 @@
 """librdkafka, through confluent-kafka: with_librdkafka.py BOOTSTRAP [WORKFLOW...]"""
 
+import logging
 import sys
 import time
 from collections.abc import Sequence
@@ -11,8 +12,9 @@ from confluent_kafka import admin
 
 import groups
 import logs
-from checks import DEADLINE_S, expect, run
+from checks import DEADLINE_S, eventually, expect, run
 from client import Record, Settings
+from with_kafka_tools import columns, tool
 
 
 def only(futures: Any) -> Any:
@@ -107,12 +109,14 @@ class Librdkafka:
         expect(len(records), len([checked(report) for report in reports]))
 
     def read(self, topic: str, rack: str = "") -> dict[int, Record]:
-        end = self.bounds(topic)[1]
-        consumer = rd.Consumer(self.consuming | {"group.id": "unused", "client.rack": rack, "check.crcs": True})
+        return self.read_through(topic, self.bounds(topic)[1] - 1, {"client.rack": rack})
+
+    def read_through(self, topic: str, last: int, settings: Settings) -> dict[int, Record]:
+        consumer = rd.Consumer(self.consuming | {"group.id": "unused", "check.crcs": True, **settings})
         consumer.assign([rd.TopicPartition(topic, 0, rd.OFFSET_BEGINNING)])
         found: dict[int, Record] = {}
         deadline = time.monotonic() + DEADLINE_S
-        while end - 1 not in found and time.monotonic() < deadline:
+        while last not in found and time.monotonic() < deadline:
             for message in map(checked, consumer.consume(1000, 0.02)):
                 kind, timestamp = message.timestamp()
                 headers = tuple(message.headers() or ())
@@ -155,6 +159,58 @@ class Librdkafka:
         return int(error.args[0].code())
 
 
+def transactions(client: Librdkafka, name: str) -> None:
+    client.create_topic(name, 1, {})
+    eventually((0, 0), lambda: client.bounds(name))
+    consumer = rd.Consumer(client.consuming | {"group.id": name})
+    written: list[Any] = []
+
+    def start() -> rd.Producer:
+        # Being fenced is logged as a fatal error.
+        producer = rd.Producer(client.common | {"transactional.id": name}, logger=logging.Logger("unheard", 100))
+        producer.init_transactions(DEADLINE_S)
+        return producer
+
+    def begin(producer: rd.Producer, value: bytes, offset: int) -> None:
+        producer.begin_transaction()
+        producer.produce(name, value, on_delivery=lambda _, message: written.append(message.offset()))
+        expect(0, producer.flush(DEADLINE_S))
+        place = rd.TopicPartition(name, 0, offset)
+        producer.send_offsets_to_transaction([place], consumer.consumer_group_metadata(), DEADLINE_S)
+
+    def stable_offset() -> int:
+        return consumer.committed([rd.TopicPartition(name, 0)], DEADLINE_S)[0].offset
+
+    def values(isolation: str) -> list[bytes | None]:
+        records = client.read_through(name, written[-1], {"isolation.level": isolation})
+        return [record.value for record in records.values()]
+
+    first = start()
+    begin(first, b"committed", 1)
+    first.commit_transaction(DEADLINE_S)
+    begin(first, b"aborted", 2)
+    first.abort_transaction(DEADLINE_S)
+    expect(1, stable_offset())
+    # librdkafka has only the first version of the protocol, under which transactions share an epoch.
+    described = tool(f"transactions describe --transactional-id {name}")
+    expect([("0", "CompleteAbort")], columns(described, "ProducerEpoch", "TransactionState"))
+
+    begin(first, b"fenced", 3)
+    second = start()
+    try:
+        first.commit_transaction(DEADLINE_S)
+        raise AssertionError("a fenced producer committed")
+    except rd.KafkaException as refusal:
+        expect(rd.KafkaError._FENCED, client.error_code(refusal))
+    expect(1, stable_offset())
+    begin(second, b"last", 4)
+    second.commit_transaction(DEADLINE_S)
+    expect(4, stable_offset())
+    consumer.close()
+    expect([b"committed", b"last"], values("read_committed"))
+    expect([b"committed", b"aborted", b"fenced", b"last"], values("read_uncommitted"))
+
+
 if __name__ == "__main__":
     client = Librdkafka(sys.argv[1])
     handover = partial(groups.handover, client)
@@ -171,6 +227,7 @@ if __name__ == "__main__":
         "large-record": partial(logs.large_record, client),
         "administration": partial(logs.administration, client),
         "retention": partial(logs.retention, client),
+        "transactions": partial(transactions, client),
         "tombstones-expire": partial(compaction, codec="none", keep_tombstones=False),
     }
     for codec in ("none", "gzip", "snappy", "lz4", "zstd"):

@@ -28,6 +28,7 @@ var workflows = map[string]func(*run){
 	"administration":    (*run).administration,
 	"retention":         (*run).retention,
 	"follower":          (*run).follower,
+	"transactions":      (*run).transactions,
 	"tombstones-expire": func(r *run) { r.compaction("none", false) },
 }
 

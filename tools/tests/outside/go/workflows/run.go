@@ -27,6 +27,10 @@ type entry struct {
 }
 
 func (r *run) client(options ...kgo.Opt) *kgo.Client {
+	return must(kgo.NewClient(r.options(options...)...))
+}
+
+func (r *run) options(more ...kgo.Opt) []kgo.Opt {
 	common := []kgo.Opt{
 		kgo.SeedBrokers(strings.Split(r.bootstrap, ",")...),
 		kgo.MetadataMinAge(20 * time.Millisecond),
@@ -34,7 +38,7 @@ func (r *run) client(options ...kgo.Opt) *kgo.Client {
 		kgo.RecordPartitioner(kgo.ManualPartitioner()),
 		kgo.ProducerBatchMaxBytes(6_000_000),
 	}
-	return must(kgo.NewClient(append(common, options...)...))
+	return append(common, more...)
 }
 
 func (r *run) create(partitions int32, settings map[string]string) {
