@@ -25,9 +25,10 @@ pub fn prepare(memory: &Memory) {
     }
 }
 
-/// Free memory is kept under load, until the process is half as large again as its buffers: well within its budget.
+/// Free memory is kept under load, until the process is half as large again as its buffers, or three times as large
+/// if that is well within its budget.
 pub fn start(memory: &Memory, metrics: Metrics) -> std::io::Result<()> {
-    let kept_bytes = memory.buffer_bytes as u64 / 2 * 3;
+    let kept_bytes = (memory.budget_bytes / 4).clamp(memory.buffer_bytes / 2 * 3, memory.buffer_bytes * 3) as u64;
     let keep_tidy = move || {
         let (mut appended, mut quiet_looks, mut mends_due) = (0, 0, 0);
         loop {

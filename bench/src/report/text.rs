@@ -140,6 +140,9 @@ impl fmt::Display for Run {
                 self.seconds
             )?;
         }
+        if let Some(rate) = self.transactions_per_second {
+            writeln!(f, "{} transactions/s", whole(rate))?;
+        }
         for (place, (until, latency)) in self.latencies().enumerate() {
             if place == 0 {
                 writeln!(

@@ -130,7 +130,9 @@ impl Log {
             self.store.cold.chunks.borrow_mut().retain(|cached| !Rc::ptr_eq(cached, &chunk));
         }
         let chunk_end = entries.last().expect("a chunk holds an entry").end();
-        if chunk_end < offsets.end.min(self.state.borrow().tail_start()) {
+        // With more readers than chunks, what is read ahead would be gone before its turn.
+        let has_room = self.store.cold.chunks.borrow().len() < self.store.cold.max_chunks;
+        if has_room && chunk_end < offsets.end.min(self.state.borrow().tail_start()) {
             self.chunk_at(chunk_end);
         }
         Ok(taken)

@@ -99,6 +99,8 @@ pub struct Store {
     active: RefCell<Vec<Rc<Log>>>,
     pub(crate) untidy: Event,
     file_changes: Rc<Budget>,
+    /// Held while space is freed, which the disk does at the cost of its writes.
+    pub(crate) removals: Rc<Budget>,
     /// When each disk operation in flight began.
     in_flight: RefCell<BTreeMap<u64, Instant>>,
     operations_begun: Cell<u64>,
@@ -130,6 +132,7 @@ impl Store {
             active: RefCell::default(),
             untidy: Event::default(),
             file_changes: Budget::new(CONCURRENT_FILE_CHANGES),
+            removals: Budget::new(1),
             in_flight: RefCell::default(),
             operations_begun: Cell::new(0),
             shortages: Cell::new(0),

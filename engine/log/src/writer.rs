@@ -237,7 +237,12 @@ impl Log {
         let paths = segments.iter().flat_map(|segment| segment.name.paths(&self.directory)).chain(others);
         let paths: Vec<_> = paths.collect();
         if !paths.is_empty() {
-            spawn(remove_all(paths)).detach();
+            let removals = self.store.removals.clone();
+            let remove = async move {
+                let _turn = removals.acquire(1).await;
+                remove_all(paths).await;
+            };
+            spawn(remove).detach();
         }
     }
 

@@ -1,6 +1,6 @@
 //! A group's committed offsets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ringwake_controller::Image;
 use ringwake_wire::batch::{Marker, Outcome};
@@ -62,13 +62,19 @@ impl Offsets {
         self.by_topic.get(topic)?.get(&index).filter(|committed| committed.is_current(image, topic))
     }
 
-    /// Every partition that has an offset, by topic.
-    pub fn partitions(&self, image: &Image) -> Vec<(&str, Vec<i32>)> {
-        let topics = self.by_topic.iter().map(|(topic, offsets)| {
-            let current = offsets.iter().filter(|(_, committed)| committed.is_current(image, topic));
-            (topic.as_str(), current.map(|(index, _)| *index).collect::<Vec<_>>())
-        });
-        topics.filter(|(_, indexes)| !indexes.is_empty()).collect()
+    /// Every partition that has an offset, by topic, and `with_pending` those that a transaction may give one.
+    pub fn partitions(&self, image: &Image, with_pending: bool) -> BTreeMap<&str, BTreeSet<i32>> {
+        let committed = self
+            .by_topic
+            .iter()
+            .flat_map(|(topic, offsets)| offsets.iter().map(move |(index, offset)| (topic, index, offset)));
+        let pending =
+            self.pending.iter().filter(|_| with_pending).map(|((topic, index), pending)| (topic, index, &pending[0].1));
+        let mut found = BTreeMap::<_, BTreeSet<_>>::new();
+        for (topic, index, _) in committed.chain(pending).filter(|(topic, _, offset)| offset.is_current(image, topic)) {
+            found.entry(topic.as_str()).or_default().insert(*index);
+        }
+        found
     }
 
     /// Changes memory alone, as a record in the log does. Returns whether anything was there.

@@ -1,6 +1,6 @@
 //! What a broker's shards hold at one moment.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -84,7 +84,7 @@ async fn of_shard(shard: &Shard, watermarks: &Watermarks) -> Census {
 
 /// A topic is left out while any of its partitions' ends is unknown, since the sum would be too low.
 fn lags_of(id: &str, group: &Group, image: &Image, watermarks: &Watermarks) -> Vec<(String, String, i64)> {
-    let of_topic = |(name, indexes): (&str, Vec<i32>)| {
+    let of_topic = |(name, indexes): (&str, BTreeSet<i32>)| {
         let lag = |index| {
             let committed = group.offsets.get(image, name, index)?;
             let end = watermarks.get(&PartitionId { topic: committed.topic, index })?;
@@ -92,5 +92,5 @@ fn lags_of(id: &str, group: &Group, image: &Image, watermarks: &Watermarks) -> V
         };
         Some((id.to_owned(), name.to_owned(), indexes.into_iter().map(lag).sum::<Option<i64>>()?))
     };
-    group.offsets.partitions(image).into_iter().filter_map(of_topic).collect()
+    group.offsets.partitions(image, false).into_iter().filter_map(of_topic).collect()
 }

@@ -47,6 +47,8 @@ pub struct ReadOutcome {
     pub preferred_replica: Option<NodeId>,
     /// This is a follower, which does not yet know that the offset is committed.
     pub is_ahead: bool,
+    /// The client may read on past the entries.
+    pub has_more: bool,
     pub entries: Vec<Entry>,
     /// The transactions among them that were aborted, each with its first offset, if they were asked for.
     pub aborted: Vec<(ProducerId, Offset)>,
@@ -135,7 +137,10 @@ impl Shard {
                 .read_one(id, Read { max_bytes: read.max_bytes.min(max_bytes), ..read }, any, &reader, isolation)
                 .await;
             let bytes = outcome.iter().flat_map(|outcome| &outcome.entries).map(|entry| entry.batch.size()).sum();
-            (max_bytes, any) = (max_bytes.saturating_sub(bytes), any || bytes > 0);
+            // Looking for a batch small enough for what is left would read every other partition from disk.
+            let is_full = max_bytes <= read.max_bytes
+                && outcome.as_ref().is_ok_and(|outcome| outcome.has_more && outcome.preferred_replica.is_none());
+            (max_bytes, any) = (if is_full { 0 } else { max_bytes.saturating_sub(bytes) }, any || bytes > 0);
             outcomes.push(outcome);
         }
         outcomes
@@ -175,7 +180,18 @@ impl Shard {
             });
         }
         let aborted = aborted.into_iter().map(|ended| (ended.producer.id, ended.first)).collect();
-        Ok(ReadOutcome { high_watermark, last_stable, log_start, preferred_replica, is_ahead, entries, aborted })
+        let has_more =
+            entries.last().map_or(read.offset, Entry::end) < isolation.readable_end(high_watermark, last_stable);
+        Ok(ReadOutcome {
+            has_more,
+            high_watermark,
+            last_stable,
+            log_start,
+            preferred_replica,
+            is_ahead,
+            entries,
+            aborted,
+        })
     }
 
     /// Drops `watcher`'s reply when any high watermark has passed the one seen, or a role ends.

@@ -11,7 +11,7 @@ use crate::requests::{
     ALL, THE_TOPIC, call, delete_records, fetch, fetch_request, keyed, latest, produce, produce_to, put, values_in,
 };
 
-const COMPACTING: Settings<'_> = &[
+pub const COMPACTING: Settings<'_> = &[
     ("log.cleanup.policy", "compact"),
     ("log.cleaner.backoff.ms", "300"),
     ("log.cleaner.min.cleanable.ratio", "0"),

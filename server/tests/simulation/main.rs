@@ -28,5 +28,6 @@ mod restore;
 mod retention;
 mod rights;
 mod settings;
+mod transactions;
 mod truncation;
 mod voters;

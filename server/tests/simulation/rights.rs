@@ -8,12 +8,12 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 use ringwake_controller::acl::{Kind, Operation, Pattern, Permission};
 use ringwake_runtime::sleep;
-use ringwake_wire::client::{Cluster, Connection, Group, Offsets};
+use ringwake_wire::client::{Cluster, Connection, Group, Offsets, Protocol, Transactor};
 use ringwake_wire::codec::{text, topic_name};
 use ringwake_wire::{ErrorCode, Offset, restore};
 
 use crate::access::{SECURED, stranger};
-use crate::cluster::{BOTH, PATIENCE, TOPIC, ms, scenario_on};
+use crate::cluster::{BOTH, PATIENCE, TOPIC, address, ms, scenario_on};
 use crate::requests::{
     ALL, Answer, batch, call, fetch_request, latest, list_offsets_request, outcome, produce, produce_request,
 };
@@ -73,7 +73,6 @@ impl Walk {
         self.refused(list_offsets_request(-1)).await;
         self.refused(list_offsets_request(-1).with_replica_id(BrokerId(-2))).await;
         self.refused(InitProducerIdRequest::default().with_transactional_id(None)).await;
-        self.refused(InitProducerIdRequest::default().with_transactional_id(Some(text("x").into()))).await;
         let topic = with!(delete_records_request::DeleteRecordsTopic {
             name: topic_name(TOPIC),
             partitions: [Default::default()]
@@ -86,6 +85,32 @@ impl Walk {
         self.refused(with!(OffsetForLeaderEpochRequest { topics: [topic] })).await;
         let topic = with!(describe_producers_request::TopicRequest { name: topic_name(TOPIC), partition_indexes: [0] });
         self.refused(with!(DescribeProducersRequest { topics: [topic] })).await;
+    }
+
+    async fn transactions(&self) {
+        let id = TransactionalId(text("hidden-transaction"));
+        let owner = Cluster::new(vec![address(1)]);
+        Cluster::retry(PATIENCE, async || Transactor::start(&owner, &id, Protocol::Newer, PATIENCE).await)
+            .await
+            .unwrap();
+        self.shown_nothing(ListTransactionsRequest::default()).await;
+        self.refused(with!(FindCoordinatorRequest { key_type: 1i8, coordinator_keys: [id.0.clone()] })).await;
+        self.refused(with!(InitProducerIdRequest { transactional_id: id.clone() })).await;
+        self.refused(with!(DescribeTransactionsRequest { transactional_ids: [id.clone()] })).await;
+        self.refused(with!(AddOffsetsToTxnRequest { transactional_id: id.clone() })).await;
+        self.refused(with!(EndTxnRequest { transactional_id: id.clone() })).await;
+        let topic =
+            with!(add_partitions_to_txn_request::AddPartitionsToTxnTopic { name: topic_name(TOPIC), partitions: [0] });
+        self.refused(with!(AddPartitionsToTxnRequest {
+            v3_and_below_transactional_id: id.clone(),
+            v3_and_below_topics: [topic]
+        }))
+        .await;
+        let topic = with!(txn_offset_commit_request::TxnOffsetCommitRequestTopic {
+            name: topic_name(TOPIC),
+            partitions: [Default::default()]
+        });
+        self.refused(with!(TxnOffsetCommitRequest { transactional_id: id, topics: [topic] })).await;
     }
 
     async fn topics(&self, id: uuid::Uuid) {
@@ -217,6 +242,7 @@ fn every_advertised_api_refuses_a_user_with_no_rights() {
             Walk { connection: stranger().await, visited: BTreeSet::from(OPEN_TO_ALL.map(|api| api as i16)).into() };
         walk.records(id).await;
         walk.topics(id).await;
+        walk.transactions().await;
         walk.groups().await;
         walk.cluster().await;
         assert_eq!(

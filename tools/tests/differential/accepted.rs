@@ -35,6 +35,7 @@ const ACCEPTED: &[(&str, &[&str])] = &[
         &["idempotence/from the middle in an empty log *", "idempotence/producers *[producer 2]: *"],
     ),
     ("Batch headers", &["appending/log Fetch *.max_timestamp: * ringwake=-1"]),
+    ("Markers", &["*_protocol/* Fetch *.contents[*].value: kafka=\\0*", "*_protocol/* *.coordinator_epoch: *"]),
     ("Whole batches", &["*.records.ends_mid_batch: kafka=true ringwake=false"]),
     ("Reads at a follower", &["reading/follower Fetch *"]),
     ("Replicas' fields", &["reading/diverged Fetch *", "reading/unknown last epoch Fetch *"]),

@@ -51,6 +51,7 @@ areas! {
     reassignments: Alone,
     settings: Together,
     topics: Together,
+    transactions: Together,
 }
 
 #[test]

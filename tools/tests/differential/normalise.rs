@@ -73,7 +73,7 @@ impl Normaliser {
         if field.ends_with("error_code") {
             return ResponseError::try_from_code(number as i16).map(|error| format!("{error:?}"));
         }
-        if field.ends_with("timestamp") || field == "log_append_time_ms" {
+        if field.ends_with("timestamp") || field.ends_with("_time_ms") && field != "throttle_time_ms" {
             return self.time(number);
         }
         Some(match (api, field, number) {

@@ -6,12 +6,14 @@ mod bench;
 mod commands;
 mod doctor;
 mod faults;
+mod formats;
 mod librdkafka;
 mod limits;
 mod log;
 mod moves;
 mod running;
 mod tls;
+mod transactions;
 mod zero_copy;
 
 use std::path::Path;

@@ -2,6 +2,7 @@
 
 mod fs;
 mod net;
+mod removal;
 mod ring;
 
 use std::cell::Cell;
@@ -117,8 +118,8 @@ impl Platform for Linux {
         unblock(move || match change {
             NameChange::CreateDirectory(path) => std::fs::DirBuilder::new().mode(0o700).create(path),
             NameChange::Rename(from, to) => std::fs::rename(from, to),
-            NameChange::RemoveFile(path) => std::fs::remove_file(path),
-            NameChange::RemoveTree(path) => std::fs::remove_dir_all(path),
+            NameChange::RemoveFile(path) => removal::remove_file(&path),
+            NameChange::RemoveTree(path) => removal::remove_tree(&path),
         })
     }
 

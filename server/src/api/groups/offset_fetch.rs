@@ -100,14 +100,17 @@ fn look_up(
     terms: Terms,
 ) -> Vec<OffsetFetchResponseTopics> {
     let wanted = wanted.unwrap_or_else(|| {
-        let all = group.offsets.partitions(image).into_iter().filter(|(name, _)| rights.may_see(name)).map(
-            |(name, indexes)| {
+        let all = group
+            .offsets
+            .partitions(image, terms.stable_only)
+            .into_iter()
+            .filter(|(name, _)| rights.may_see(name))
+            .map(|(name, indexes)| {
                 OffsetFetchRequestTopics::default()
                     .with_name(topic_name(name))
                     .with_topic_id(image.topic_ids[name].0)
-                    .with_partition_indexes(indexes)
-            },
-        );
+                    .with_partition_indexes(indexes.into_iter().collect())
+            });
         all.collect()
     });
     // An offset is given once, since its metadata could make the answer far larger than the request.

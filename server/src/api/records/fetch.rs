@@ -101,14 +101,10 @@ async fn read_enough(
         });
         let mut outcomes = reading.await;
         let bytes = trim(&reads, &mut outcomes, max_bytes);
-        let has_more = |(read, outcome): (&Result<(Route, Read), _>, &Result<ReadOutcome, _>)| match (read, outcome) {
-            (Ok((_, read)), Ok(outcome)) if outcome.preferred_replica.is_none() => {
-                outcome.entries.last().map_or(read.offset, |last| last.end())
-                    < isolation.readable_end(outcome.high_watermark, outcome.last_stable)
-            }
-            _ => true,
+        let is_worth_telling = |outcome: &Result<ReadOutcome, _>| {
+            outcome.as_ref().ok().is_none_or(|outcome| outcome.has_more || outcome.preferred_replica.is_some())
         };
-        let enough = bytes >= request.min_bytes.max(0) as usize || reads.iter().zip(&outcomes).any(has_more);
+        let enough = bytes >= request.min_bytes.max(0) as usize || outcomes.iter().any(is_worth_telling);
         if enough || reads.is_empty() || now() >= deadline || (now() >= began + PATIENCE && context.must_not_wait()) {
             memory.set(bytes);
             return (outcomes, memory);
@@ -133,7 +129,9 @@ fn trim(reads: &Reads, outcomes: &mut Outcomes<ReadOutcome>, max_bytes: usize) -
             total += if fits { entry.batch.size() } else { 0 };
             fits
         });
-        outcome.entries.truncate(fitting.count());
+        let fitting = fitting.count();
+        outcome.has_more |= fitting < outcome.entries.len();
+        outcome.entries.truncate(fitting);
         let end = outcome.entries.last().map(Entry::end);
         outcome.aborted.retain(|(_, first)| Some(*first) < end);
     }

@@ -44,6 +44,7 @@ const WORDS: &[&str] = &[
     "9223372036854775807",
     "2147483647",
     "__consumer_offsets",
+    "__transaction_state",
     "__cluster_metadata",
     "CONTROLLER",
     "node1",
@@ -179,6 +180,8 @@ impl Fuzzer {
             AddRaftVoterRequest RemoveRaftVoterRequest SaslHandshakeRequest SaslAuthenticateRequest CreateAclsRequest
             DeleteAclsRequest DescribeClientQuotasRequest AlterClientQuotasRequest
             DescribeUserScramCredentialsRequest AlterUserScramCredentialsRequest
+            AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest TxnOffsetCommitRequest
+            DescribeTransactionsRequest ListTransactionsRequest
         }
         panic!("API {key} is advertised, so add its request to the list above");
     }
@@ -218,6 +221,7 @@ fn no_request_brings_a_broker_down() {
         sim::run(seed, async move {
             let settings = [
                 ("offsets.topic.num.partitions", "2"),
+                ("transaction.state.log.num.partitions", "2"),
                 ("group.initial.rebalance.delay.ms", "0"),
                 ("log.retention.check.interval.ms", "500"),
                 ("max.broker.partitions", "100"),
@@ -227,7 +231,10 @@ fn no_request_brings_a_broker_down() {
             sim.create(TOPIC, &[1, 2], &[]).await;
             sim.create("g", &[1, 2], &[("cleanup.policy", "compact"), ("segment.ms", "100")]).await;
             produce(1, ALL, &["a", "b"]).await.unwrap();
-            call(1, &FindCoordinatorRequest::default().with_coordinator_keys(vec![text("g")])).await.unwrap();
+            for kind in [0, 1] {
+                let search = FindCoordinatorRequest::default().with_coordinator_keys(vec![text("g")]);
+                call(1, &search.with_key_type(kind)).await.unwrap();
+            }
             let topics = call(1, &MetadataRequest::default().with_topics(None)).await.unwrap().topics;
             let topic = topics
                 .iter()

@@ -13,6 +13,7 @@ pub mod produce;
 pub mod reassignments;
 pub mod settings;
 pub mod topics;
+pub mod transactions;
 
 mod prelude {
     pub use anyhow::Result;
