@@ -4,6 +4,7 @@ import static outside.Checks.eventually;
 import static outside.Checks.expect;
 
 import java.io.IOException;
+import java.util.List;
 import java.util.Map;
 import java.util.stream.IntStream;
 
@@ -26,6 +27,8 @@ final class Copier {
     faults.run();
     expect(true, slow.isAlive());
     slow.destroyForcibly().waitFor();
+    // A copier reads its offset before it fences, so it would wait for the open transaction to time out.
+    test.cluster.admin.fenceProducers(List.of("copier")).all().get();
     Process quick = start(test, 2000);
     eventually(0, quick::exitValue);
 
