@@ -1,11 +1,15 @@
 """What is measured of Ringwake alone. Each starts a cluster of its own."""
 
+import mmap
+import os
 import socket
 import statistics
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -138,15 +142,28 @@ def loopback_megabytes(seconds: float) -> float:
     return received / 1e6 / seconds
 
 
+def disk_megabytes(directory: Path) -> float:
+    """Writers that do nothing but what a broker does at its best: flushed direct writes of 4 MiB from huge pages."""
+    block, writers, writes = mmap.mmap(-1, 4 << 20, flags=mmap.MAP_PRIVATE), 6, 128
+    block.madvise(mmap.MADV_HUGEPAGE)
+    block.write(os.urandom(len(block)))
+
+    def write(path: Path) -> None:
+        file = os.open(path, os.O_CREAT | os.O_WRONLY | os.O_DIRECT | os.O_DSYNC)
+        os.posix_fallocate(file, 0, writes * len(block))
+        for _ in range(writes):
+            os.write(file, block)
+        os.close(file)
+
+    with tempfile.TemporaryDirectory(dir=directory) as temporary, ThreadPoolExecutor(writers) as pool:
+        began = time.monotonic()
+        list(pool.map(write, (Path(temporary, str(number)) for number in range(writers))))
+        return writers * writes * len(block) / 1e6 / (time.monotonic() - began)
+
+
 def limits(side: Side) -> Figures:
     """Each byte acknowledged crosses loopback three times and is written three times."""
-    files = [side.cluster.directory / f"written-{number}" for number in range(6)]
-    write, began = ["dd", "if=/dev/zero", "bs=1M", "count=500", "oflag=direct,dsync", "status=none"], time.monotonic()
-    for writer in [subprocess.Popen([*write, f"of={file}"]) for file in files]:
-        writer.wait()
-    disk = sum(file.stat().st_size for file in files) / 1e6 / (time.monotonic() - began)
-    for file in files:
-        file.unlink()
+    disk = disk_megabytes(side.cluster.directory)
     peak = bench(side, f"{PEAK} --batch-size 256KiB")
     figures = {"loopback MB/s": loopback_megabytes(2), "disk MB/s": disk, "peak MB/s": peak["MB/s"]}
     return figures | {"written per byte": peak["written per byte"]}

@@ -28,6 +28,7 @@ KAFKA_TUNING = {
     "replica.fetch.max.bytes": "4194304",
     "log.segment.delete.delay.ms": "0",
     "log.initial.task.delay.ms": "0",
+    "add.partitions.to.txn.retry.backoff.ms": "1",
 }
 # So that no row times a timer.
 PROMPT = {"group.initial.rebalance.delay.ms": "0", "log.cleaner.backoff.ms": "500"}

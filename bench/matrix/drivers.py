@@ -67,6 +67,8 @@ def bench(side: Side, options: str, label: str = "") -> Figures:
     for name, latency in [("", run["acknowledgement"]), (" end to end", run["end_to_end"])]:
         if latency:
             figures |= {f"{figure}{name}": latency[f"{figure}_ms"] for figure in ["mean", "p50", "p99"]}
+    if run["transactions_per_second"]:
+        figures["commits/s"] = run["transactions_per_second"]
     if run["backlog"]:
         figures["backlog MB/s"] = run["backlog"]["megabytes_per_second"]
     return figures

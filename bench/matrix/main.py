@@ -19,7 +19,7 @@ from confluent_kafka import KafkaException
 
 import table
 from alone import ALONE, ROOT
-from clusters import Cluster
+from clusters import Cluster, wait_until
 from drivers import Figures, Side, bench, output_of
 from rows import PEAK, ROWS
 
@@ -31,6 +31,7 @@ SLOW_FLUSH_SECONDS = 0.015
 WARMING = [
     "--producers 8 --batch-size 2KiB",
     "--rate 20k --groups 2",
+    "--transaction-size 1 --producers 16 --linger 0",
     PEAK,
     f"{PEAK} --compression lz4 --batch-size 4KiB",
 ]
@@ -57,6 +58,7 @@ def parse_options() -> argparse.Namespace:
 
 def await_quiet_disk(directory: Path) -> None:
     """Kafka leaves its writes to the kernel, and deleted files are discarded late. Neither may fall in the next run."""
+    wait_until("deleted topics are gone", lambda: not any(directory.parent.glob("*/*/data/partitions/*.deleted")))
     os.sync()
     began = quiet_since = time.monotonic()
     with tempfile.TemporaryFile(dir=directory, buffering=0) as probe:

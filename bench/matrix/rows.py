@@ -3,6 +3,7 @@
 import shutil
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -52,18 +53,29 @@ def timing(name: str, title: str, unit: str = "ms") -> Row:
     )
 
 
+def transactions(name: str, title: str, producers: int) -> Row:
+    options = f"--transaction-size 1 --producers {producers} --consumers 0 --linger 0"
+    return Row(name, partial(bench, options=options), [Line(f"{title}, commits/s", "commits/s", 2, True)], False)
+
+
 def records(side: Side, usual: int) -> int:
     """Fewer for a Kafka that flushes, which would take minutes over as many."""
     return usual // 6 if side.topic_settings else usual
 
 
 def backlog(side: Side) -> Figures:
-    empty_cache = EMPTY_CACHE.format(side.cluster.directory)
-    alone = bench(side, "--rate 10k --batch-size 256KiB", " alone")
-    beside = bench(
-        side, f'--backlog {BULK_MEGABYTES * 2}MB --after-backlog "{empty_cache}" --rate 10k --batch-size 256KiB'
-    )
-    return beside | {"p99 alone": alone["p99"], "p99 growth": beside["p99"] / alone["p99"]}
+    """The live producer is a process of its own, so that reading the backlog does not hold it up in the client."""
+    begun, reading = side.cluster.directory / "backlog-begun", f"--backlog {BULK_MEGABYTES * 2}MB"
+    begun.unlink(missing_ok=True)
+    hook = f"{EMPTY_CACHE.format(side.cluster.directory)}; touch {begun}"
+    with side.cluster.topic({}) as topic, ThreadPoolExecutor(1) as reader:
+        live = f"--topic {topic} --rate 10k --warm-up 0.3s --duration 1s"
+        bench(side, f"--topic {topic} --rate 10k --duration 1s", " warming")
+        alone = bench(side, live, " alone")
+        read = reader.submit(bench, side, f'{reading} --batch-size 256KiB --after-backlog "{hook}"')
+        wait_until("the backlog is being read", lambda: begun.exists() or read.done())
+        beside = bench(side, live, " beside")
+        return read.result() | {"p99": beside["p99"], "p99 growth": beside["p99"] / alone["p99"]}
 
 
 def rebuild(side: Side) -> Figures:
@@ -175,6 +187,8 @@ ROWS = [
         ],
         also_flushing=False,
     ),
+    transactions("transaction", "Transactions of one message, by one producer", 1),
+    transactions("transactions", "The same by 16 producers", 16),
     timing("first-record-classic", "A new group's first record, classic"),
     timing("first-record-consumer", "A new group's first record, consumer protocol"),
     timing("rebalance-classic", "A 100-member rebalance, classic"),

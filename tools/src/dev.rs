@@ -10,8 +10,8 @@ use ringwake_server::config::PEER_PORT_OFFSET;
 use rustix::process::Signal;
 
 use crate::local_cluster::{LocalCluster, MAX_VOTERS, Ports};
-use crate::serve::parse_override;
 use crate::signals::stop_on_signal;
+use crate::units;
 
 const USUAL_BROKERS: usize = 3;
 /// A broker serves its metrics this far above its clients, past the ports of the largest cluster.
@@ -30,7 +30,7 @@ pub struct Options {
     #[arg(long, default_value_t = 9092, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
     /// Set a property on every broker
-    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = parse_override)]
+    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = units::setting)]
     overrides: Vec<(String, String)>,
 }
 

@@ -9,6 +9,7 @@ use ringwake_server::{Config, Metrics};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit};
 
 use crate::signals::stop_on_signal;
+use crate::units;
 use crate::{cgroup, janitor};
 
 #[derive(clap::Args)]
@@ -16,7 +17,7 @@ pub struct Settings {
     /// A server.properties file, with Kafka's names. Without one, a single broker runs on 127.0.0.1:9092
     file: Option<PathBuf>,
     /// Set a property, over the file's
-    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = parse_override)]
+    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = units::setting)]
     overrides: Vec<(String, String)>,
 }
 
@@ -46,10 +47,6 @@ pub struct Options {
     /// How many brokers share this one's memory limit
     #[arg(long, hide = true, default_value = "1")]
     one_of: NonZeroUsize,
-}
-
-pub fn parse_override(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("expected KEY=VALUE")
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {

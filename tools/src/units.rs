@@ -1,4 +1,4 @@
-//! Quantities as people type them.
+//! Quantities and settings as people type them.
 
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
@@ -63,6 +63,10 @@ pub fn within<T: PartialOrd + Clone + Debug + Send + Sync>(
 pub fn number(text: &str) -> Result<f64, String> {
     let (digits, scale) = text.trim().strip_suffix('%').map_or((text.trim(), 1.0), |digits| (digits, 0.01));
     digits.parse::<f64>().map(|number| number * scale).map_err(|_| "expected a number".into())
+}
+
+pub fn setting(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("expected KEY=VALUE")
 }
 
 pub fn codec(text: &str) -> Result<Codec, &'static str> {

@@ -32,12 +32,3 @@ pub fn stamp_of_tombstone(mut key: &[u8]) -> Option<Stamp> {
     let (producer, deleted) = (key.try_get_u32().ok()?, key.try_get_u64().ok()?);
     Some(Stamp { producer, number: deleted.checked_add(DELETION_LAG)?, due_us: 0 })
 }
-
-/// The number of the producer's next message with the same key.
-pub fn superseded_by(number: u64) -> Option<u64> {
-    match number % 5 {
-        1 => Some(number + DELETION_LAG),
-        3 | 4 => Some(number + REWRITE_PERIOD),
-        _ => None,
-    }
-}

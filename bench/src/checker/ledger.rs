@@ -94,8 +94,8 @@ impl Ledger {
     }
 
     fn check_complete(&self, seen: &Seen, cleanup: Cleanup) -> anyhow::Result<()> {
-        let offsets: BTreeMap<_, _> =
-            self.records().map(|(offset, sent, _)| ((sent.producer, sent.number), offset)).collect();
+        let last_offsets: BTreeMap<_, _> =
+            self.records().map(|(offset, sent, _)| (keys::key_of(sent), offset)).collect();
         for (offset, sent, sent_at) in self.records() {
             let found = seen.records.get(&offset);
             let expiry = seen.expiries.iter().find(|(start, _)| offset < *start);
@@ -103,8 +103,8 @@ impl Ledger {
                 let is_old = cleanup.retention.is_some_and(|retention| sent_at + retention <= *said_at);
                 ensure!(is_old, "the offsets below {start} were out of range, though {offset} had not expired");
             }
-            let successor = keys::superseded_by(sent.number).and_then(|number| offsets.get(&(sent.producer, number)));
-            let may_be_compacted = cleanup.is_compacted && (successor.is_some() || keys::is_tombstone(sent.number));
+            let is_superseded = last_offsets[&keys::key_of(sent)] > offset;
+            let may_be_compacted = cleanup.is_compacted && (is_superseded || keys::is_tombstone(sent.number));
             ensure!(
                 found == Some(&Some(sent)) || (found.is_none() && (expiry.is_some() || may_be_compacted)),
                 "{sent:?} was acknowledged at offset {offset}, which holds {found:?}"

@@ -197,8 +197,8 @@ impl Producers {
         self.known.iter().map(|(id, producer)| ProducerState {
             id: *id,
             epoch: producer.epoch,
-            last_sequence: producer.next_sequence.wrapping_sub(1) & i32::MAX,
-            last_timestamp: producer.batches.back().map_or(-1, |written| written.max_timestamp),
+            last_sequence: producer.batches.back().map_or(-1, |_| producer.next_sequence.wrapping_sub(1) & i32::MAX),
+            last_timestamp: producer.batches.back().map_or(producer.last_write_ms, |written| written.max_timestamp),
         })
     }
 

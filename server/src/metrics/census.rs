@@ -29,6 +29,8 @@ pub struct Census {
     pub replicas: u64,
     pub leaders: u64,
     pub damaged: u64,
+    /// The most that any partition led here holds past its last stable offset.
+    pub unstable_records: u64,
     pub bytes_by_topic: BTreeMap<String, u64>,
     /// For each follower, the most that it has yet to flush of any partition led here.
     pub follower_lags: BTreeMap<NodeId, i64>,
@@ -74,6 +76,7 @@ async fn of_shard(shard: &Shard, watermarks: &Watermarks) -> Census {
         *census.bytes_by_topic.entry(partition.topic_name.clone()).or_default() += log.size();
         let Some(leading) = partition.leading() else { continue };
         census.leaders += 1;
+        census.unstable_records = census.unstable_records.max((log.high_watermark() - log.last_stable()).max(0) as u64);
         for subscription in &leading.subscriptions {
             let most = census.follower_lags.entry(subscription.follower).or_default();
             *most = (log.end() - subscription.flushed.get().max(log.start())).max(*most);

@@ -127,6 +127,11 @@ impl Page {
             ("replicas", "Replicas on this broker.", sum(|shard| shard.replicas)),
             ("leaders", "Partitions led here.", sum(|shard| shard.leaders)),
             ("damaged_replicas", "Replicas here with records that cannot be read.", sum(|shard| shard.damaged)),
+            (
+                "last_stable_offset_lag_records",
+                "The most that an open transaction keeps from read_committed consumers, of any partition led here.",
+                shards.iter().map(|shard| shard.unstable_records).max().unwrap_or(0),
+            ),
             ("connections", "Open client connections.", sum(|shard| shard.tallies.connections)),
             (
                 "writes_refused",

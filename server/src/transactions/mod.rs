@@ -2,6 +2,7 @@
 //!
 //! `docs/transactions.md` says why a late write or marker cannot land in the next transaction.
 
+mod by_topic;
 mod coordinator;
 mod questions;
 mod transaction;

@@ -48,6 +48,7 @@ pub struct Transaction {
     previous: Option<Producer>,
     state: State,
     serial: TransactionSerial,
+    #[serde(with = "super::by_topic")]
     pub partitions: BTreeSet<PartitionId>,
     /// Metadata of this version has all those partitions, so one that later metadata lacks was deleted.
     pub(super) image_version: u64,

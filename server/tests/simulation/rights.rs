@@ -13,13 +13,14 @@ use ringwake_wire::codec::{text, topic_name};
 use ringwake_wire::{ErrorCode, Offset, restore};
 
 use crate::access::{SECURED, stranger};
-use crate::cluster::{BOTH, PATIENCE, TOPIC, address, ms, scenario_on};
+use crate::cluster::{BOTH, PATIENCE, TOPIC, ms, scenario_on};
 use crate::requests::{
     ALL, Answer, batch, call, fetch_request, latest, list_offsets_request, outcome, produce, produce_request,
 };
 
 const GROUP: &str = "hidden-group";
 const HIDDEN: &str = "hidden-topic";
+const TRANSACTION: &str = "hidden-transaction";
 const REFUSALS: [&str; 4] = ["29", "30", "31", "53"];
 /// These show nothing but the brokers, which every client needs.
 const OPEN_TO_ALL: [ApiKey; 4] =
@@ -88,11 +89,7 @@ impl Walk {
     }
 
     async fn transactions(&self) {
-        let id = TransactionalId(text("hidden-transaction"));
-        let owner = Cluster::new(vec![address(1)]);
-        Cluster::retry(PATIENCE, async || Transactor::start(&owner, &id, Protocol::Newer, PATIENCE).await)
-            .await
-            .unwrap();
+        let id = TransactionalId(text(TRANSACTION));
         self.shown_nothing(ListTransactionsRequest::default()).await;
         self.refused(with!(FindCoordinatorRequest { key_type: 1i8, coordinator_keys: [id.0.clone()] })).await;
         self.refused(with!(InitProducerIdRequest { transactional_id: id.clone() })).await;
@@ -229,6 +226,8 @@ fn every_advertised_api_refuses_a_user_with_no_rights() {
         let (group, offsets) =
             (Group::new(&sim.client, GROUP), Offsets::from([(HIDDEN.into(), [(0, Offset(0))].into())]));
         Cluster::retry(PATIENCE, async || group.commit(&offsets).await).await.unwrap();
+        let start = async || Transactor::start(&sim.client, TRANSACTION, Protocol::Newer, PATIENCE).await;
+        Cluster::retry(PATIENCE, start).await.unwrap();
         let versions = async || {
             call(1, &with!(ApiVersionsRequest { client_software_name: "a", client_software_version: "1" }))
                 .await

@@ -155,6 +155,7 @@ fn a_late_write_opens_no_transaction_and_joins_no_later_one() {
         writer.write(1, "a=aborted").await.unwrap();
         let late = writer.batch("b=late");
         writer.end(Abort).await.unwrap();
+        expect(1, 0, &[""; 0]).await;
         let refusal =
             if protocol == Protocol::Older { ErrorCode::TransactionAbortable } else { ErrorCode::InvalidProducerEpoch };
         assert_eq!(writer.send(1, late.clone()).await, Err(refusal));

@@ -1,12 +1,12 @@
 //! `ringwake config`.
 
+use crate::units;
 use anyhow::ensure;
 use ringwake_wire::NodeId;
 use ringwake_wire::client::{Owner, Settings};
 use serde_json::json;
 
 use super::session::Session;
-use crate::serve::parse_override;
 
 /// The settings by which records are deleted, under their names for topics. Those for brokers begin with `log.`.
 const DELETING: [&str; 3] = ["retention.ms", "retention.bytes", "cleanup.policy"];
@@ -27,7 +27,7 @@ pub enum Command {
     Set {
         #[command(flatten)]
         whose: Whose,
-        #[arg(value_name = "KEY=VALUE", required = true, value_parser = parse_override)]
+        #[arg(value_name = "KEY=VALUE", required = true, value_parser = units::setting)]
         settings: Vec<(String, String)>,
     },
     /// Put settings back to what they inherit

@@ -1,5 +1,6 @@
 //! `ringwake topic`.
 
+use crate::units;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, ensure};
@@ -16,7 +17,6 @@ use super::overview::{LOOK_TIMEOUT, Partition};
 use super::plan::{Goal, Placement};
 use super::session::{BROKER_TIMEOUT_MS, Session, check};
 use super::{config, moves};
-use crate::serve::parse_override;
 
 const CONSUMER: i32 = -1;
 /// Asks any replica where its own log ends.
@@ -57,7 +57,7 @@ pub struct CreateOptions {
     #[arg(long, requires = "partitions")]
     placement: Option<Placement>,
     /// Give it a setting
-    #[arg(long = "config", value_name = "KEY=VALUE", value_parser = parse_override)]
+    #[arg(long = "config", value_name = "KEY=VALUE", value_parser = units::setting)]
     settings: Vec<(String, String)>,
     /// Succeed if the topic exists already
     #[arg(long)]
@@ -75,7 +75,7 @@ pub struct AlterOptions {
     #[arg(short, long, value_name = "N", group = "change", value_parser = clap::value_parser!(u16).range(1..))]
     replication_factor: Option<u16>,
     /// Change a setting
-    #[arg(long = "config", value_name = "KEY=VALUE", group = "change", conflicts_with = "dry_run", value_parser = parse_override)]
+    #[arg(long = "config", value_name = "KEY=VALUE", group = "change", conflicts_with = "dry_run", value_parser = units::setting)]
     settings: Vec<(String, String)>,
     #[command(flatten)]
     moving: moves::Options,

@@ -11,7 +11,6 @@ use ringwake_wire::compression::Codec;
 use super::files::Output;
 use super::target::Target;
 use super::{parse_acks, parse_batch_size, parse_rate, parse_run_time};
-use crate::serve::parse_override;
 use crate::signals::stop_on_signal;
 use crate::units;
 
@@ -74,7 +73,7 @@ pub struct Options {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..), help_heading = "Topic")]
     replication_factor: Option<u8>,
     /// A topic setting [default: min.insync.replicas is a majority]
-    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_override, help_heading = "Topic")]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = units::setting, help_heading = "Topic")]
     topic_config: Vec<(String, String)>,
 
     /// The size of each value

@@ -15,7 +15,6 @@ use ringwake_wire::client::{Cluster, Owner, Security};
 use super::host::{Machine, hardware};
 use crate::client_file::ClientFile;
 use crate::local_cluster::{LocalCluster, Ports};
-use crate::serve::parse_override;
 use crate::serve::raise_open_file_limit;
 use crate::units;
 
@@ -35,7 +34,7 @@ pub struct Target {
     #[arg(conflicts_with = "bootstrap_server")]
     pub brokers: u8,
     /// Set a property on those brokers
-    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = parse_override, conflicts_with = "bootstrap_server")]
+    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = units::setting, conflicts_with = "bootstrap_server")]
     overrides: Vec<(String, String)>,
     /// Where they keep their data while it runs
     #[arg(long, default_value = ".", conflicts_with = "bootstrap_server")]

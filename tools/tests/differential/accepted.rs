@@ -36,6 +36,7 @@ const ACCEPTED: &[(&str, &[&str])] = &[
     ),
     ("Batch headers", &["appending/log Fetch *.max_timestamp: * ringwake=-1"]),
     ("Markers", &["*_protocol/* Fetch *.contents[*].value: kafka=\\0*", "*_protocol/* *.coordinator_epoch: *"]),
+    ("AddPartitionsToTxn", &["api_versions/* api_keys[24].max_version: kafka=5 ringwake=3"]),
     ("Whole batches", &["*.records.ends_mid_batch: kafka=true ringwake=false"]),
     ("Reads at a follower", &["reading/follower Fetch *"]),
     ("Replicas' fields", &["reading/diverged Fetch *", "reading/unknown last epoch Fetch *"]),

@@ -51,7 +51,8 @@ areas! {
     reassignments: Alone,
     settings: Together,
     topics: Together,
-    transactions: Together,
+    // Kafka mixes up the versions of writes that it confirms at the same moment.
+    transactions: Alone,
 }
 
 #[test]

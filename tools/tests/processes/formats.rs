@@ -49,7 +49,7 @@ fn write_fixture() {
     let operator = Operator::new(directory.path(), &cluster);
     operator.run("topic create compacted --config cleanup.policy=compact --config segment.ms=1");
     for topic in ["plain", "zstd", "transactions"] {
-        operator.run(&format!("topic create {topic} --config max.message.bytes=2000000"));
+        operator.run(&format!("topic create {topic} --config segment.bytes=1100000"));
     }
     operator.produce("plain -k :", &lines(12_000));
     operator.produce("zstd -k : --compression zstd", &lines(100));
@@ -83,7 +83,7 @@ fn format_1_opens_whole() {
     assert_eq!(operator.run("consume zstd -k :"), lines(100));
     assert_eq!(operator.run("consume compacted -k :"), lines(100)[lines(97).len()..]);
     assert!(
-        operator.run("config get --topic plain").contains("2000000") && operator.run("user list").contains("alice")
+        operator.run("config get --topic plain").contains("1100000") && operator.run("user list").contains("alice")
     );
     for (group, offset) in [("readers", 5), ("ended", 20)] {
         assert_eq!(operator.json(&format!("group describe {group}"))["offsets"][0]["committed"], offset);

@@ -10,6 +10,7 @@ use std::time::Instant;
 const STEP_BYTES: u64 = 8 << 20;
 
 /// The name goes at once, and the space a step at a time, with as long a pause as the step took.
+#[allow(clippy::disallowed_methods)]
 pub fn remove_file(path: &Path) -> io::Result<()> {
     let file = OpenOptions::new().write(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
     fs::remove_file(path)?;

@@ -11,18 +11,19 @@ use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
-use ringwake_controller::acl::{Kind, Operation};
+use ringwake_controller::acl::Operation;
 use ringwake_controller::quota::Direction;
 use ringwake_runtime::{wall_clock_ms, yield_now};
 use ringwake_wire::batch::Batch;
 use ringwake_wire::codec::{Envelope, encode_response, text};
 use ringwake_wire::compression::{Codec, MAX_DECOMPRESSED_BYTES};
 use ringwake_wire::frame::Backing;
-use ringwake_wire::{ErrorCode, Refusal, restore};
+use ringwake_wire::{ErrorCode, Producer, Refusal, restore};
 
 use crate::api::routing::{Hints, route, scatter};
+use crate::api::transactions::check_id;
 use crate::api::{Answer, Context, PendingAnswer};
-use crate::internal::{Internal, MAX_ID_BYTES};
+use crate::internal::Internal;
 use crate::policy::Policy;
 use crate::shard::{Acks, Appended, Receipt};
 use crate::transactions::Claim;
@@ -56,7 +57,7 @@ pub async fn dispatch(context: &Context, envelope: Envelope, backing: Backing) -
         return Ok(std::future::ready(Ok(Answer { parts, memory: None })).boxed_local());
     }
     let (image, mut items, mut culprits) = (context.shard.image(), vec![], Culprits::default());
-    let transactional_id = transactional_id(context, &request);
+    let mut claims = Claims::new(context, &request, version);
     for data in &mut request.topic_data {
         let topic = context.rights().topic(
             Operation::Write,
@@ -75,16 +76,7 @@ pub async fn dispatch(context: &Context, envelope: Envelope, backing: Backing) -
                 let policy = context.shard.policy(route.id.topic).ok_or(ErrorCode::UnknownTopicOrPartition)?;
                 let blame = |index, reason| culprits.add(items.len(), index, reason);
                 let batch = check(&policy, records, backing, version, blame)?;
-                let claim = |producer| {
-                    let transactional_id =
-                        transactional_id.clone().ok_or(ErrorCode::TransactionalIdAuthorizationFailed)?;
-                    Ok::<_, Refusal>(Claim {
-                        transactional_id,
-                        producer,
-                        adds_partition: version >= ADDS_PARTITIONS_FROM,
-                    })
-                };
-                let claim = batch.transactional_writer().map(claim).transpose()?;
+                let claim = batch.transactional_writer().map(|producer| claims.of(producer)).transpose()?;
                 Ok((route, (batch, claim)))
             });
             // Decompression may take long, whether or not it succeeds, and the shard has other clients.
@@ -116,10 +108,31 @@ pub async fn dispatch(context: &Context, envelope: Envelope, backing: Backing) -
     Ok(answer.boxed_local())
 }
 
-/// The one that the request names, if the client may write with it.
-fn transactional_id(context: &Context, request: &ProduceRequest) -> Option<Arc<str>> {
-    let id = request.transactional_id.as_ref().filter(|id| id.len() <= MAX_ID_BYTES)?;
-    context.rights().may(Operation::Write, Kind::TransactionalId, id).then(|| id.as_str().into())
+/// What a request says of the one transaction that it may write to.
+struct Claims {
+    /// The one that it names, if the client may write with it.
+    transactional_id: Option<Arc<str>>,
+    producer: Option<Producer>,
+    adds_partition: bool,
+}
+
+impl Claims {
+    fn new(context: &Context, request: &ProduceRequest, version: i16) -> Self {
+        let named = request.transactional_id.as_ref();
+        let transactional_id = named.and_then(|id| check_id(context, Operation::Write, id).ok());
+        Self { transactional_id, producer: None, adds_partition: version >= ADDS_PARTITIONS_FROM }
+    }
+
+    fn of(&mut self, producer: Producer) -> Result<Claim, Refusal> {
+        let transactional_id = self.transactional_id.clone().ok_or(ErrorCode::TransactionalIdAuthorizationFailed)?;
+        if *self.producer.get_or_insert(producer) != producer {
+            return Err(Refusal::new(
+                ErrorCode::InvalidProducerIdMapping,
+                "a request may hold only one producer's transaction",
+            ));
+        }
+        Ok(Claim { transactional_id, producer, adds_partition: self.adds_partition })
+    }
 }
 
 pub(super) fn internal_topic() -> Refusal {

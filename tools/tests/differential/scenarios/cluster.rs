@@ -114,6 +114,10 @@ async fn log_directories(probe: &Probe) -> Result<()> {
         DescribeLogDirsRequest::default()
             .with_topics(Some(vec![message!(DescribableLogDirTopic { topic, partitions })]))
     };
+    // An acknowledged write shows that the follower has its log for the first partition, and not for the second.
+    let has_both =
+        |answer: &DescribeLogDirsResponse| answer.results[0].topics.iter().any(|topic| topic.partitions.len() == 2);
+    probe.wait_for("the follower's logs", FOLLOWER, &describe(&topic.name, &[0, 1]), has_both).await?;
     for (label, node) in [("leader", LEADER), ("follower", FOLLOWER), ("bystander", BYSTANDER)] {
         probe.ask(label, node, describe(&topic.name, &[0, 1])).await;
     }

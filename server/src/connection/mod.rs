@@ -3,6 +3,8 @@
 //! A produce request is dispatched as soon as it is read. Any other runs when its turn to be answered comes, so it
 //! sees what earlier ones did, and a connection never holds more than one large answer.
 
+mod patience;
+
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
@@ -15,13 +17,14 @@ use futures_util::future::poll_immediate;
 use kafka_protocol::messages::ApiKey;
 use ringwake_runtime::net::Socket;
 use ringwake_runtime::sync::{Budget, Charge, Queue, race};
-use ringwake_runtime::{now, sleep, sleep_until, spawn};
+use ringwake_runtime::{now, spawn};
 use ringwake_wire::codec::Envelope;
 use ringwake_wire::frame::{Backing, Frame, FrameReader};
 
 use crate::api::{self, Context, PendingAnswer};
 use crate::login;
 use crate::shard::{Reply, Shard};
+pub use patience::PATIENCE;
 
 /// How much one connection may have read and not answered.
 const WINDOW_BYTES: usize = 8 << 20;
@@ -33,11 +36,6 @@ const SMALL_REQUEST_BYTES: usize = 4 << 10;
 /// One this small runs even when there is no memory for decoded requests.
 const TINY_REQUEST_BYTES: usize = 256;
 const ANSWERS_PER_SEND: usize = 256;
-/// While memory is spent, a client that holds some may stand still this long, and take this long over one frame.
-pub const PATIENCE: Duration = Duration::from_secs(1);
-const PATIENCE_PER_FRAME: Duration = Duration::from_secs(10);
-/// How long a connection that has asked nothing keeps its place, once places are short.
-const PATIENCE_WITH_SILENCE: Duration = Duration::from_secs(3);
 
 struct Admitted {
     answer: PendingAnswer,
@@ -159,12 +157,14 @@ impl Connection {
                 return Ok((frame, memory, overdraft));
             }
             let began = now();
-            self.unless_stalled(
-                is_large.then_some(waited),
-                self.largest.get() <= SMALL_REQUEST_BYTES,
-                frames.fill(&self.socket),
-            )
-            .await?;
+            let (shard, filling) = (&self.context.shard, frames.fill(&self.socket));
+            let given_up = async {
+                Err(match is_large {
+                    true => patience::stalled(shard, waited, self.largest.get() <= SMALL_REQUEST_BYTES).await,
+                    false => patience::idle(shard, self.largest.get() == 0).await,
+                })
+            };
+            race(filling, given_up).await?;
             waited += if is_large { now() - began } else { Duration::ZERO };
         }
     }
@@ -208,41 +208,9 @@ impl Connection {
     async fn send(&self, mut parts: Vec<Bytes>) -> io::Result<()> {
         let began = now();
         while !parts.is_empty() {
-            parts = self.unless_stalled(Some(now() - began), false, self.socket.send_some(parts)).await?;
+            let given_up = patience::stalled(&self.context.shard, now() - began, false).map(Err);
+            parts = race(self.socket.send_some(parts), given_up).await?;
         }
         Ok(())
-    }
-
-    /// Gives up on a client that has been idle too long, or that holds memory which others wait for. `holding` is
-    /// how long it has already taken over the frame that holds it. A stranger is sending its first large request.
-    async fn unless_stalled<T>(
-        &self,
-        holding: Option<Duration>,
-        is_stranger: bool,
-        transfer: impl Future<Output = io::Result<T>>,
-    ) -> io::Result<T> {
-        let (shard, began) = (&self.context.shard, now());
-        let stalled = async {
-            let Some(taken) = holding else {
-                while self.largest.get() == 0 && now() + PATIENCE_WITH_SILENCE < began + shard.config.max_idle {
-                    sleep(PATIENCE_WITH_SILENCE).await;
-                    if shard.is_crowded() {
-                        return Err(io::ErrorKind::TimedOut.into());
-                    }
-                }
-                sleep_until(began + shard.config.max_idle).await;
-                return Err(io::ErrorKind::TimedOut.into());
-            };
-            if taken < PATIENCE_PER_FRAME {
-                sleep(if is_stranger { shard.budgets.patience_with_strangers() } else { PATIENCE }).await;
-            }
-            let is_in_the_way = || shard.budgets.are_spent() || (is_stranger && shard.is_crowded());
-            while !is_in_the_way() && now() < began + shard.config.max_idle {
-                sleep(PATIENCE).await;
-            }
-            shard.budgets.note_stall();
-            Err(io::Error::new(io::ErrorKind::InvalidData, "it stood still in the middle of a frame"))
-        };
-        race(transfer, stalled).await
     }
 }
