@@ -27,6 +27,7 @@ from rows import PEAK, ROWS
 TRIES = 2
 QUIET_SECONDS = 1
 SLOW_FLUSH_SECONDS = 0.015
+DOOMED = ["*/*/data/partitions/*.deleted", "*/*/data/*-delete"]
 # Small batches first, which take the most paths through the JVM.
 WARMING = [
     "--producers 8 --batch-size 2KiB",
@@ -58,7 +59,7 @@ def parse_options() -> argparse.Namespace:
 
 def await_quiet_disk(directory: Path) -> None:
     """Kafka leaves its writes to the kernel, and deleted files are discarded late. Neither may fall in the next run."""
-    wait_until("deleted topics are gone", lambda: not any(directory.parent.glob("*/*/data/partitions/*.deleted")))
+    wait_until("deleted topics are gone", lambda: not any(any(directory.parent.glob(path)) for path in DOOMED))
     os.sync()
     began = quiet_since = time.monotonic()
     with tempfile.TemporaryFile(dir=directory, buffering=0) as probe:

@@ -54,7 +54,7 @@ def timing(name: str, title: str, unit: str = "ms") -> Row:
 
 
 def transactions(name: str, title: str, producers: int) -> Row:
-    options = f"--transaction-size 1 --producers {producers} --consumers 0 --linger 0"
+    options = f"--transaction-size 1 --producers {producers} --consumers 0 --linger 0 --warm-up 8s --duration 3s"
     return Row(name, partial(bench, options=options), [Line(f"{title}, commits/s", "commits/s", 2, True)], False)
 
 

@@ -144,10 +144,6 @@ impl Log {
         let (doomed, parent) = (self.directory.with_added_extension(DELETED_EXTENSION), &self.store.partitions);
         self.store.persist(async || fs::rename(&self.directory, &doomed).await.at(&self.directory)).await;
         self.store.persist(async || fs::sync_directory(parent).await.at(parent)).await;
-        // This may take long on a healthy disk, so it is not counted as a stall.
-        let _turn = self.store.removals.acquire(1).await;
-        if let Err(error) = fs::remove_tree(&doomed).await.at(&doomed) {
-            tracing::warn!("left for the next start to remove: {error}");
-        }
+        self.store.clone().free(vec![doomed]).await;
     }
 }

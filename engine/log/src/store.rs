@@ -27,6 +27,8 @@ const REST_AFTER: Duration = Duration::from_secs(10);
 const WRITING_FOR: Duration = Duration::from_millis(500);
 const TIDY_INTERVAL: Duration = Duration::from_secs(1);
 const CONCURRENT_FILE_CHANGES: usize = 64;
+/// Space is freed gently for this long after it could have been, so freeing never falls further behind.
+const LEISURE_TO_FREE: Duration = Duration::from_secs(30);
 /// How many logs at a time are asked to let go of the journal's oldest rounds.
 const RELIEVED_AT_ONCE: usize = 32;
 const PRODUCERS_PER_NOTICE: usize = 1024;
@@ -100,7 +102,7 @@ pub struct Store {
     pub(crate) untidy: Event,
     file_changes: Rc<Budget>,
     /// Held while space is freed, which the disk does at the cost of its writes.
-    pub(crate) removals: Rc<Budget>,
+    removals: Rc<Budget>,
     /// When each disk operation in flight began.
     in_flight: RefCell<BTreeMap<u64, Instant>>,
     operations_begun: Cell<u64>,
@@ -210,6 +212,19 @@ impl Store {
                 value
             }
             Err(error) => self.fail(error).await,
+        }
+    }
+
+    /// Removes files or directories. That may take long on a healthy disk, so it does not count as a stall.
+    pub(crate) async fn free(self: Rc<Self>, paths: Vec<PathBuf>) {
+        let deadline = now() + LEISURE_TO_FREE;
+        let is_urgent = self.is_short_of_space() || paths.is_empty();
+        let turn = if is_urgent { None } else { Some(self.removals.acquire(1).await) };
+        for path in paths {
+            let leisure = turn.as_ref().map_or(Duration::ZERO, |_| deadline.saturating_duration_since(now()));
+            if let Err(error) = fs::free(&path, leisure).await.at(&path) {
+                tracing::warn!("left for the next start to remove: {error}");
+            }
         }
     }
 

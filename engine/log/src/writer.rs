@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use ringwake_runtime::fs::{self, File, OpenMode};
+use ringwake_runtime::fs::{File, OpenMode};
 use ringwake_runtime::spawn;
 use ringwake_wire::Offset;
 use ringwake_wire::batch::Entry;
@@ -237,12 +237,7 @@ impl Log {
         let paths = segments.iter().flat_map(|segment| segment.name.paths(&self.directory)).chain(others);
         let paths: Vec<_> = paths.collect();
         if !paths.is_empty() {
-            let removals = self.store.removals.clone();
-            let remove = async move {
-                let _turn = removals.acquire(1).await;
-                remove_all(paths).await;
-            };
-            spawn(remove).detach();
+            spawn(self.store.clone().free(paths)).detach();
         }
     }
 
@@ -265,14 +260,6 @@ impl Log {
         let is_settled = |state: &State| state.active_at.is_none() && !state.chores.running && !state.reshaping;
         if !is_settled(&self.state.borrow()) {
             self.change_files(async || self.put_to_rest().await).await;
-        }
-    }
-}
-
-pub(crate) async fn remove_all(paths: Vec<PathBuf>) {
-    for path in paths {
-        if let Err(error) = fs::remove_file(&path).await.at(&path) {
-            tracing::warn!("left for the next start to remove: {error}");
         }
     }
 }

@@ -122,7 +122,16 @@ pub async fn rename(from: &Path, to: &Path) -> io::Result<()> {
 
 /// Removes a file if it is there.
 pub async fn remove_file(path: &Path) -> io::Result<()> {
-    match platform::current().change_names(NameChange::RemoveFile(path.to_owned())).await {
+    remove_if_there(NameChange::RemoveFile(path.to_owned())).await
+}
+
+/// Removes a file or a directory that may be large, and for up to `leisure` does so slowly enough to delay no flush.
+pub async fn free(path: &Path, leisure: std::time::Duration) -> io::Result<()> {
+    remove_if_there(NameChange::Free(path.to_owned(), leisure)).await
+}
+
+async fn remove_if_there(removal: NameChange) -> io::Result<()> {
+    match platform::current().change_names(removal).await {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         outcome => outcome,
     }

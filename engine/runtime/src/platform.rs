@@ -5,7 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use futures_util::future::LocalBoxFuture;
@@ -39,6 +39,8 @@ pub enum NameChange {
     Rename(PathBuf, PathBuf),
     RemoveFile(PathBuf),
     RemoveTree(PathBuf),
+    /// Removes a file or a directory, leaving the disk to others for up to so long.
+    Free(PathBuf, Duration),
 }
 
 /// Wakes one waiting task from any thread. A ring that comes first is remembered.

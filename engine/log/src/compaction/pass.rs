@@ -15,7 +15,6 @@ use crate::checkpoint::Generation;
 use crate::log::Log;
 use crate::segment::{Draft, READ_CHUNK_BYTES, Segment, SegmentName};
 use crate::transactions::Aborted;
-use crate::writer::remove_all;
 use crate::{ReadError, StorageError};
 
 /// What was kept is written each time this much has been read, since it holds on to the buffers that it came in.
@@ -64,7 +63,7 @@ pub async fn run(log: &Rc<Log>, target: Offset, purge_below: Offset, key_bytes: 
         drafts: vec![],
     };
     let outcome = pass.run().await;
-    remove_all(pass.drafts.iter().flat_map(|name| name.paths(&log.directory)).collect()).await;
+    log.store.clone().free(pass.drafts.iter().flat_map(|name| name.paths(&log.directory)).collect()).await;
     match outcome {
         Err(PutOff::Write(error)) if !error.is_shortage() && !log.state.borrow().deleted => log.store.fail(error).await,
         outcome => outcome,

@@ -136,7 +136,7 @@ impl DiskImage {
             NameChange::CreateDirectory(path) if self.find(path).is_ok() => Err(ErrorKind::AlreadyExists.into()),
             NameChange::CreateDirectory(path) => self.create(path, Node::Directory(Directory::default())).map(drop),
             NameChange::Rename(from, to) => self.set_names(&[(from, None), (to, Some(self.find(from)?))]),
-            NameChange::RemoveFile(path) | NameChange::RemoveTree(path) => {
+            NameChange::RemoveFile(path) | NameChange::RemoveTree(path) | NameChange::Free(path, _) => {
                 self.find(path)?;
                 self.set_names(&[(path, None)])
             }

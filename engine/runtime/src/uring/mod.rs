@@ -118,8 +118,9 @@ impl Platform for Linux {
         unblock(move || match change {
             NameChange::CreateDirectory(path) => std::fs::DirBuilder::new().mode(0o700).create(path),
             NameChange::Rename(from, to) => std::fs::rename(from, to),
-            NameChange::RemoveFile(path) => removal::remove_file(&path),
-            NameChange::RemoveTree(path) => removal::remove_tree(&path),
+            NameChange::RemoveFile(path) => std::fs::remove_file(path),
+            NameChange::RemoveTree(path) => std::fs::remove_dir_all(path),
+            NameChange::Free(path, leisure) => removal::free(&path, leisure),
         })
     }
 

@@ -1,17 +1,33 @@
 //! Removing files without holding up the disk. Where freed space is discarded, a gigabyte freed at once stops every
 //! flush for almost half a second.
+#![allow(clippy::disallowed_methods)]
 
 use std::fs::{self, OpenOptions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 const STEP_BYTES: u64 = 8 << 20;
+/// How many times as long as a step took the disk is then left to others.
+const PAUSE_FACTOR: u32 = 3;
 
-/// The name goes at once, and the space a step at a time, with as long a pause as the step took.
-#[allow(clippy::disallowed_methods)]
-pub fn remove_file(path: &Path) -> io::Result<()> {
+pub fn free(path: &Path, leisure: Duration) -> io::Result<()> {
+    let deadline = Instant::now() + leisure;
+    if !fs::symlink_metadata(path)?.is_dir() {
+        return free_file(path, deadline);
+    }
+    for entry in fs::read_dir(path)? {
+        let entry = entry?;
+        if entry.file_type()?.is_file() {
+            free_file(&entry.path(), deadline)?;
+        }
+    }
+    fs::remove_dir_all(path)
+}
+
+/// The name goes at once, and the space a step at a time.
+fn free_file(path: &Path, deadline: Instant) -> io::Result<()> {
     let file = OpenOptions::new().write(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
     fs::remove_file(path)?;
     let Ok(file) = file else { return Ok(()) };
@@ -23,19 +39,9 @@ pub fn remove_file(path: &Path) -> io::Result<()> {
         if file.set_len(step * STEP_BYTES).is_err() {
             break;
         }
-        std::thread::sleep(began.elapsed());
+        std::thread::sleep((began.elapsed() * PAUSE_FACTOR).min(deadline.saturating_duration_since(began)));
     }
     Ok(())
-}
-
-pub fn remove_tree(path: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(path)? {
-        let entry = entry?;
-        if entry.file_type()?.is_file() {
-            remove_file(&entry.path())?;
-        }
-    }
-    fs::remove_dir_all(path)
 }
 
 #[test]
@@ -47,6 +53,6 @@ fn a_file_with_another_name_keeps_its_content() {
         fs::File::create(tree.join(name)).unwrap().set_len(3 * STEP_BYTES).unwrap();
     }
     fs::hard_link(tree.join("linked"), &copy).unwrap();
-    remove_tree(&tree).unwrap();
+    free(&tree, Duration::ZERO).unwrap();
     assert_eq!((tree.exists(), fs::metadata(copy).unwrap().len()), (false, 3 * STEP_BYTES));
 }
