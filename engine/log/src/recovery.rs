@@ -14,7 +14,7 @@ use ringwake_wire::batch::Entry;
 use ringwake_wire::{Offset, PartitionId};
 use uuid::Uuid;
 
-use crate::checkpoint::{self, Checkpoint, Generation, StoredLog};
+use crate::checkpoint::{self, Checkpoint, Generation, Segments, StoredLog};
 use crate::directory::DataDirectory;
 use crate::journal::{self, Found, JournalFile, Journalled};
 use crate::reshape::DELETED_EXTENSION;
@@ -278,7 +278,9 @@ impl<'a> Replay<'a> {
     async fn apply_journal(&mut self, records: &[&Found]) -> Result<()> {
         let mut lacking = vec![];
         for entry in records.iter().flat_map(|found| &found.entries) {
-            if self.checkpoint.segments.damaged.iter().any(|range| range.contains(&entry.offset)) {
+            let Segments { damaged, compaction, .. } = &self.checkpoint.segments;
+            if damaged.iter().any(|range| range.contains(&entry.offset)) && compaction.admits(entry) {
+                self.checkpoint.history.transactions.note_repaired(entry);
                 self.checkpoint.segments.mend(&(entry.offset..entry.end()));
                 self.checkpoint.segments.compaction.rewind(entry.offset);
                 self.checkpoint.history.record(entry, wall_clock_ms());

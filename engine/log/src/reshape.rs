@@ -102,7 +102,10 @@ impl Log {
     pub async fn repair(self: &Rc<Self>, entries: &[Entry]) -> bool {
         let (Some(first), Some(last)) = (entries.first(), entries.last()) else { return false };
         let repair = async || {
-            let belongs = |entry: &Entry| self.history().epochs.epoch_at(entry.offset) == entry.epoch;
+            let belongs = |entry: &Entry| {
+                self.history().epochs.epoch_at(entry.offset) == entry.epoch
+                    && self.state.borrow().segments.compaction.admits(entry)
+            };
             let consecutive = entries.windows(2).all(|pair| pair[0].end() == pair[1].offset);
             if !consecutive
                 || !entries.iter().all(belongs)
@@ -118,6 +121,7 @@ impl Log {
                 if state.segments.history_has_gaps {
                     entries.iter().for_each(|entry| state.history.record(entry, wall_clock_ms()));
                 }
+                entries.iter().for_each(|entry| state.history.transactions.note_repaired(entry));
                 state.segments.mend(&segment.offsets);
                 state.segments.compaction.rewind(first.offset);
                 state.repairs += 1;

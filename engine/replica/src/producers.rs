@@ -28,6 +28,8 @@ struct Producer {
     last_write_ms: i64,
     /// Every transaction up to this one has ended here, the last of them at this offset.
     ended: Option<(TransactionSerial, Offset)>,
+    /// It is not forgotten meanwhile.
+    is_in_transaction: bool,
 }
 
 impl Producer {
@@ -46,6 +48,7 @@ impl Producer {
     fn record_marker(&mut self, offset: Offset, marker: Marker) {
         if self.precedes(offset) {
             self.enter(marker.producer.epoch);
+            self.is_in_transaction = false;
         }
         if self.ended.is_none_or(|(_, last)| last < offset) {
             self.ended = Some((marker.serial, offset));
@@ -56,6 +59,7 @@ impl Producer {
         let (span, offset) = (entry.batch.span(), entry.offset);
         if self.precedes(offset) {
             self.enter(sequence.producer_epoch);
+            self.is_in_transaction = entry.batch.transactional_writer().is_some();
         }
         let Err(place) = self.batches.binary_search_by_key(&offset, |old| old.offset) else { return };
         if self.epoch != sequence.producer_epoch {
@@ -154,12 +158,14 @@ impl Producers {
     /// Notes a batch in the log.
     pub fn record(&mut self, entry: &Entry, now_ms: i64) {
         let Some(sequence) = entry.batch.sequence() else { return };
+        let count_before = self.known.len();
         let producer = self.known.entry(sequence.producer).or_insert_with(|| Producer {
             epoch: sequence.producer_epoch,
             next_sequence: 0,
             batches: VecDeque::new(),
             last_write_ms: now_ms,
             ended: None,
+            is_in_transaction: false,
         });
         if producer.precedes(entry.offset) {
             producer.last_write_ms = now_ms;
@@ -168,7 +174,8 @@ impl Producers {
             Some(marker) => producer.record_marker(entry.offset, marker),
             None => producer.record_batch(entry, sequence),
         }
-        if self.known.len() > MAX_PRODUCERS {
+        // Only a newcomer starts this, since those in transactions may keep the count above the limit.
+        if self.known.len() > MAX_PRODUCERS.max(count_before) {
             self.keep_latest(MAX_PRODUCERS / 10 * 9 + 1);
         }
     }
@@ -231,7 +238,9 @@ impl Producers {
     }
 
     fn forget(&mut self, chosen: impl Fn(ProducerId, i64) -> bool) {
-        if let Some((last, _)) = self.known.extract_if(.., |id, known| chosen(*id, known.last_write_ms)).last() {
+        if let Some((last, _)) =
+            self.known.extract_if(.., |id, known| !known.is_in_transaction && chosen(*id, known.last_write_ms)).last()
+        {
             self.note_forgotten_below(ProducerId(last.0.saturating_add(1)));
         }
     }

@@ -50,6 +50,8 @@ pub struct Transactions {
     settled_below: Offset,
     /// Transactions that ended below this have no records left.
     forgotten_below: Offset,
+    /// Past the last batch that came already emptied by compaction, which may have been an aborted one.
+    emptied_below: Offset,
 }
 
 impl Transactions {
@@ -58,6 +60,9 @@ impl Transactions {
             return;
         }
         self.known_to = entry.end();
+        if entry.batch.record_count() == 0 {
+            self.emptied_below = entry.end();
+        }
         if let Some(Producer { id, epoch }) = entry.batch.transactional_writer() {
             self.open_from.insert(self.open.entry(id).or_insert(Open { epoch, first: entry.offset }).first);
         } else if let Some(marker) = entry.batch.marker()
@@ -66,6 +71,13 @@ impl Transactions {
             self.open_from.remove(&first);
             let producer = Producer { epoch, ..marker.producer };
             self.recent.push_back((Ended { producer, first, marker: entry.offset }, marker.outcome));
+        }
+    }
+
+    /// A repair has brought this back. If it was never seen as part of its transaction, the log must be read again.
+    pub fn note_repaired(&mut self, entry: &Entry) {
+        if entry.offset < self.emptied_below && entry.batch.transactional_writer().is_some() {
+            *self = Self::default();
         }
     }
 

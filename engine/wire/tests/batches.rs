@@ -94,7 +94,7 @@ fn each_fault_in_a_batch_has_its_error() {
         (set(7, 1), ErrorCode::InvalidRecord),
         (set(16, 1), ErrorCode::InvalidRecord),
         (set(22, 7), ErrorCode::InvalidRecord),
-        (set(22, 1 << 4), ErrorCode::InvalidTxnState),
+        (set(22, 1 << 4), ErrorCode::InvalidRecord),
         (set(22, 1 << 5), ErrorCode::InvalidRecord),
         (set(26, 5), ErrorCode::InvalidRecord),
         (set(43, 0), ErrorCode::InvalidRecord),

@@ -8,7 +8,7 @@ use std::time::Instant;
 use futures_channel::oneshot;
 use ringwake_runtime::sync::{Charge, Event, race};
 use ringwake_runtime::{Task, now, sleep, spawn, timeout_at, wall_clock_ms, yield_now};
-use ringwake_wire::batch::{BatchBuilder, Entry, Marker, Sequence};
+use ringwake_wire::batch::{BatchBuilder, Entry, Marker, Outcome, Sequence};
 use ringwake_wire::{Epoch, ErrorCode, Offset, PartitionId, ProducerId, Refusal};
 
 use super::group::Replay;
@@ -80,10 +80,7 @@ impl Coordination {
 
     /// The marker has been appended.
     pub fn end_transaction(&self, marker: Marker) {
-        let group_ids = self.coordinator.in_transaction.borrow_mut().remove(&marker.producer.id);
-        for group_id in group_ids.into_iter().flatten() {
-            self.coordinator.turn(&group_id, |group, _| group.offsets.end_transaction(marker));
-        }
+        self.coordinator.end_transaction(marker.producer.id, marker.outcome);
     }
 }
 
@@ -236,13 +233,22 @@ impl Coordinator {
         self.tenure.partition.log.end()
     }
 
+    fn end_transaction(&self, producer: ProducerId, outcome: Outcome) {
+        let group_ids = self.in_transaction.borrow_mut().remove(&producer);
+        for group_id in group_ids.into_iter().flatten() {
+            self.turn(&group_id, |group, _| group.offsets.end_transaction(producer, outcome));
+        }
+    }
+
     async fn load(&self) {
         let mut groups = BTreeMap::<String, Replay>::new();
         let replay = |entry: &Entry| {
             let (mut in_transaction, mut is_understood) = (self.in_transaction.borrow_mut(), true);
             if let Some(marker) = entry.batch.marker() {
                 for group_id in in_transaction.remove(&marker.producer.id).into_iter().flatten() {
-                    groups.entry(group_id).and_modify(|group| group.offsets.end_transaction(marker));
+                    groups
+                        .entry(group_id)
+                        .and_modify(|group| group.offsets.end_transaction(marker.producer.id, marker.outcome));
                 }
                 return true;
             }
@@ -268,6 +274,13 @@ impl Coordinator {
                 group.resume(turn);
             });
         }
+        // Damage may have taken a marker, and no other will come for that transaction.
+        let log = &self.tenure.partition.log;
+        let has_ended = |producer: &ProducerId| {
+            log.knows_transactions() && !log.history().transactions.open().contains_key(producer)
+        };
+        let unmarked: Vec<_> = self.in_transaction.borrow().keys().copied().filter(has_ended).collect();
+        unmarked.into_iter().for_each(|producer| self.end_transaction(producer, Outcome::Abort));
         self.tenure.begin_serving();
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ringwake_controller::Image;
-use ringwake_wire::batch::{Marker, Outcome};
+use ringwake_wire::batch::Outcome;
 use ringwake_wire::{Epoch, ErrorCode, Offset, ProducerId, TopicId};
 
 use super::Turn;
@@ -99,13 +99,13 @@ impl Offsets {
         }
     }
 
-    pub(super) fn end_transaction(&mut self, Marker { producer, outcome, .. }: Marker) {
-        let own = self.pending.iter().filter(|(_, pending)| pending.iter().any(|(writer, _)| *writer == producer.id));
+    pub(super) fn end_transaction(&mut self, producer: ProducerId, outcome: Outcome) {
+        let own = self.pending.iter().filter(|(_, pending)| pending.iter().any(|(writer, _)| *writer == producer));
         for (topic, index) in own.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
             let (commits, mut is_older) = (outcome == Outcome::Commit, true);
             let last = self.take_pending(&topic, index, |writer| {
-                is_older &= writer != producer.id;
-                writer == producer.id || (commits && is_older)
+                is_older &= writer != producer;
+                writer == producer || (commits && is_older)
             });
             if commits {
                 self.set(&topic, index, last);

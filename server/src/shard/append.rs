@@ -169,12 +169,15 @@ impl Shard {
             }
             Ok(Admission::Append) => {
                 if let Some(claim) = claim
-                    && let Err(refusal) = verdict
-                        .transpose()
-                        .and_then(|enlisted| self.enter_transaction(partition, leading, claim.producer, enlisted))
+                    && let Err(refusal) = verdict.transpose().and_then(|enlisted| {
+                        partition.check_first_sequence(&claim, &batch)?;
+                        self.enter_transaction(partition, leading, claim.producer, enlisted)
+                    })
                 {
                     return ticket.set(Err(refusal));
                 }
+                // Letting the transaction in may have taken a marker.
+                receipt.offset = log.end();
                 self.write(partition, leading, batch);
                 acks == Acks::All
             }

@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use ringwake_replica::Open;
 use ringwake_runtime::sync::Event;
 use ringwake_runtime::{now, sleep, spawn, wall_clock_ms};
-use ringwake_wire::batch::{Marker, Outcome};
+use ringwake_wire::batch::{Batch, Marker, Outcome};
 use ringwake_wire::{Epoch, ErrorCode, Offset, PartitionId, Producer, ProducerId, Refusal, TransactionSerial};
 
 use super::append::Append;
@@ -59,6 +59,18 @@ impl Partition {
 
     pub fn has_open(&self, producer: Producer) -> bool {
         self.open_transaction(producer.id).is_some_and(|open| open.epoch == producer.epoch)
+    }
+
+    /// In the newer protocol each transaction counts from 0, so even a producer that may have been forgotten must.
+    pub(super) fn check_first_sequence(&self, claim: &Claim, batch: &Batch) -> Result<(), Refusal> {
+        let is_new =
+            !self.has_open(claim.producer) && self.log.history().producers.last_offset(claim.producer.id).is_none();
+        match claim.adds_partition && is_new && batch.sequence().is_some_and(|sequence| sequence.first != 0) {
+            true => {
+                Err(Refusal::new(ErrorCode::OutOfOrderSequenceNumber, "a transaction's first batch has sequence 0"))
+            }
+            false => Ok(()),
+        }
     }
 
     fn check_transactions_known(&self) -> Result<(), Refusal> {

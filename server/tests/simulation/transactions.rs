@@ -18,8 +18,8 @@ use crate::disk::damage;
 use crate::events;
 use crate::reads::{RACK_AWARE, RACKS};
 use crate::requests::{
-    ALL, Answer, call, connect, delete_records, fetch_request, latest, list_offsets_request, outcome, produce_request,
-    put,
+    ALL, Answer, THE_TOPIC, call, connect, delete_records, fetch_request, latest, list_offsets_request, outcome,
+    produce_request, put,
 };
 
 const STATE_TOPIC: &str = "__transaction_state";
@@ -348,6 +348,74 @@ fn compaction_keeps_committed_values_and_in_time_nothing_else() {
         sim.await_state(2, &[2, 3]).await;
         expect(2, 0, &["a=1", "b=1", "c=2"]).await;
         sim.heal_and_expect(&["a=1", "b=1", "c=2"]).await;
+    });
+}
+
+#[test]
+fn a_repair_from_a_replica_that_has_not_compacted_brings_no_aborted_value_back() {
+    const SETTINGS: Settings<'_> = &[
+        ("log.cleaner.enable", "true|true|false"),
+        ("log.cleaner.backoff.ms", "300"),
+        ("log.cleaner.min.cleanable.ratio", "0"),
+        ("log.roll.ms", "300"),
+    ];
+    story(SETTINGS, async |sim, protocol| {
+        sim.alter(THE_TOPIC, "cleanup.policy", Some("compact")).await;
+        sim.stop(2).await;
+        let writer = Writer::start(sim, "id", protocol, TIMEOUT).await;
+        for (item, outcome) in [("k=committed", Commit), ("k=aborted", Abort), ("o=other", Commit)] {
+            writer.transact(1, item, outcome).await;
+        }
+        sleep(ms(3000)).await;
+        sim.start(2);
+        sim.await_state(1, &[1, 2, 3]).await;
+        sleep(ms(3000)).await;
+        sim.stop(2).await;
+        // The journals would mend it otherwise.
+        for path in [sim.files(2, "/t-0."), sim.files(2, ".journal")].concat() {
+            if !path.ends_with("checkpoint") {
+                sim.machine(2).disk(|disk| disk.remove(&path));
+            }
+        }
+        sim.stop(1).await;
+        sim.start(2);
+        sim.await_state(3, &[2, 3]).await;
+        sim.start(1);
+        sim.await_state(3, &[1, 2, 3]).await;
+        sim.stop(3).await;
+        sim.stop(1).await;
+        sim.start(1);
+        sim.await_state(2, &[1, 2]).await;
+        for _before_and_after_compaction in 0..2 {
+            expect(2, 0, &["k=committed", "o=other"]).await;
+            sleep(ms(3000)).await;
+        }
+        assert!(events::count("repair") > 0);
+    });
+}
+
+#[test]
+fn a_new_epoch_aborts_what_an_unclean_election_left_open_and_gets_its_own_offset() {
+    story(&[], async |sim, protocol| {
+        sim.alter(THE_TOPIC, "unclean.leader.election.enable", Some("true")).await;
+        let writer = Writer::start(sim, "id", protocol, TIMEOUT).await;
+        writer.write(1, "a=aborted").await.unwrap();
+        sim.stop(2).await;
+        writer.end(Abort).await.unwrap();
+        expect(1, 0, &[""; 0]).await;
+        sleep(ms(100)).await;
+        [1, 3].into_iter().for_each(|id| sim.machine(id).cut_power());
+        sim.start(2);
+        sim.await_state(2, &[2]).await;
+        sim.start_all().await;
+        for topic in [TOPIC, STATE_TOPIC] {
+            sim.await_whole_isrs(topic).await;
+        }
+        let writer = Writer::start(sim, "id", protocol, TIMEOUT).await;
+        assert_eq!(writer.write(2, "b=committed").await, Ok(2));
+        writer.end(Commit).await.unwrap();
+        expect(2, 0, &["b=committed"]).await;
+        assert_eq!(events::count("orphaned_transaction"), 1);
     });
 }
 

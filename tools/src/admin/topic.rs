@@ -243,7 +243,7 @@ async fn delete(session: &Session, mut names: Vec<String>) -> anyhow::Result<()>
     names.sort();
     names.dedup();
     for name in &names {
-        ensure!(!overview.topic(name)?.is_internal, "{name} is internal, and holds every group's offsets");
+        ensure!(!overview.topic(name)?.is_internal, "{name} is internal, and groups or transactions depend on it");
     }
     session.confirm(format!("this deletes every record of {}", names.join(", ")))?;
     for name in &names {

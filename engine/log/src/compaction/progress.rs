@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use ringwake_wire::Offset;
+use ringwake_wire::batch::Entry;
 use serde::{Deserialize, Serialize};
 
 const MAX_TOMBSTONE_RANGES: usize = 32;
@@ -22,6 +23,11 @@ impl Progress {
         let due =
             self.tombstones.iter().take_while(|(offsets, found_ms)| *found_ms <= found_by_ms && offsets.start < limit);
         due.last().map(|(offsets, _)| offsets.end.min(limit))
+    }
+
+    /// Whether a repair may bring this copy back. Not one of a transaction whose marker may be gone.
+    pub fn admits(&self, entry: &Entry) -> bool {
+        entry.offset >= self.compacted_everywhere || entry.batch.transactional_writer().is_none()
     }
 
     pub fn end_pass(&mut self, compacted: Offset, purged_below: Offset, new_tombstones: Option<(Range<Offset>, i64)>) {
