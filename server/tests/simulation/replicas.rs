@@ -1,14 +1,15 @@
 //! Reading the replicas from the disks of a stopped cluster, and comparing them.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
 use futures_util::future::join_all;
 use ringwake_runtime::sleep;
-use ringwake_wire::{Epoch, NodeId, Offset};
+use ringwake_wire::batch::{Entry, Outcome};
+use ringwake_wire::{Epoch, NodeId, Offset, ProducerId};
 
 use crate::cluster::{DATA, Sim, TOPIC, eventually, ms};
 
@@ -24,6 +25,9 @@ pub struct Replica {
     /// From its first batch to its end. Empty if it has none.
     pub offsets: Range<Offset>,
     pub records: BTreeMap<Offset, Stored>,
+    /// Markers and aborted records, which no key's value comes from.
+    void: BTreeSet<Offset>,
+    open: BTreeMap<ProducerId, Vec<Offset>>,
 }
 
 impl Replica {
@@ -32,9 +36,18 @@ impl Replica {
         self.records.values().map(text).collect()
     }
 
+    fn note_transaction(&mut self, entry: &Entry) {
+        if let Some(writer) = entry.batch.transactional_writer() {
+            self.open.entry(writer.id).or_default().extend((entry.offset.0..entry.end().0).map(Offset));
+        } else if let Some(marker) = entry.batch.marker() {
+            let aborted = self.open.remove(&marker.producer.id).filter(|_| marker.outcome == Outcome::Abort);
+            self.void.extend(aborted.into_iter().flatten().chain([entry.offset]));
+        }
+    }
+
     /// What a reader of these offsets ends up with: every record without a key, and each key's last value.
     fn outcome(&self, offsets: &Range<Offset>) -> Vec<(Offset, &Stored)> {
-        let within = self.records.iter().filter(|(offset, _)| offsets.contains(offset));
+        let within = self.records.iter().filter(|(offset, _)| offsets.contains(offset) && !self.void.contains(offset));
         let last: BTreeMap<_, _> =
             within.map(|(offset, stored)| (stored.key.as_ref().ok_or(offset), (*offset, stored))).collect();
         last.into_values().filter(|(_, stored)| stored.value.is_some()).collect()
@@ -84,6 +97,7 @@ impl Sim {
                 let empty = || Replica { offsets: entry.offset..entry.offset, ..Replica::default() };
                 let replica = replicas.entry(name.into()).or_insert_with(empty);
                 assert_eq!(std::mem::replace(&mut replica.offsets.end, entry.end()), entry.offset);
+                replica.note_transaction(entry);
                 let walked = entry.batch.for_each_record(|record, _| {
                     let (key, value) = (record.key.map(Vec::from), record.value.map(Vec::from));
                     replica
